@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard qgrad/kernels/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard qgrad/kernels/native/csrc/*)
 
 .PHONY: run test test-huge sanitize lint bench check-install
 

@@ -10,7 +10,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, CompileError
 
-SOURCES = Path("qgrad/kernels/csrc")
+SOURCES = Path("qgrad/kernels/native/csrc")
 # Contraction into FMA would change results between instruction sets and back ends.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
 X86_VARIANTS = {

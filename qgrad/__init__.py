@@ -5,7 +5,7 @@ from types import ModuleType
 
 from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
 from qgrad.errors import SettingError
-from qgrad.kernels.backend import backend
+from qgrad.kernels.backends import backend
 from qgrad.metrics import Meter, Site
 from qgrad.nn import (
     Matmuls,

@@ -60,6 +60,10 @@ class Codec:
         """A mask of the values of `x` that lie outside the code's range."""
         return torch.zeros_like(x, dtype=torch.bool)
 
+    def round_and_find_clipped(self, x: Tensor, key: Key = None, axis: int | None = None) -> tuple[Tensor, Tensor]:
+        """The round trip and `clipped`. A codec may have a way to get both from one pass."""
+        return self(x, key, axis), self.clipped(x, axis)
+
     def overwrite(self, x: Tensor, key: Key = None, axis: int | None = None) -> None:
         """Make the round trip in place."""
         x.detach().copy_(self(x, key, axis))

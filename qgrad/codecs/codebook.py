@@ -11,7 +11,7 @@ import torch
 from qgrad.codecs.element import ElementCodec, Scale
 from qgrad.codecs.limits import floor_to_dtype
 from qgrad.errors import SettingError, check_choice
-from qgrad.kernels.elements import Element, Table, to_float32
+from qgrad.kernels.formats import Element, Table, to_float32
 from qgrad.registry import register
 
 

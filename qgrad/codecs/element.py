@@ -1,6 +1,7 @@
 """What the codecs that round each value onto a fixed set have in common: the scale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,9 @@ from qgrad.codecs.base import DTYPES, Codec
 from qgrad.codecs.limits import smallest_of_dtype
 from qgrad.codecs.packed import Packed
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
-from qgrad.kernels.backend import pick
-from qgrad.kernels.elements import FULL_RANDOM_BITS, ROUNDINGS, Element
-from qgrad.kernels.groups import Groups, groups_of
+from qgrad.kernels import dispatch
+from qgrad.kernels.formats import FULL_RANDOM_BITS, ROUNDINGS, Element
+from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
 Scale = str | int | None
@@ -60,40 +61,39 @@ class KernelCodec(Codec):
         """The kernels' description of this format, for tensors of `dtype`."""
         return self._elements[dtype]
 
-    def _reach(self, x: Tensor, groups: Groups | None) -> Tensor | None:
-        """What the scales are to follow from, if not from each group's range."""
+    def grouping_of(self, shape: Sequence[int], axis: int | None) -> Grouping | None:
+        """What shares a scale in a tensor of this shape. Raises IndexError if it has no such axis."""
+        return None if self.scale is None else Grouping(self.scale, axis).checked(shape)
+
+    def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
+        """What the scales are to follow from, if not from each group's own range."""
         return None
 
-    def _run(self, x: Tensor, key: Key, axis: int | None, in_place: bool, reach: Tensor | None = None) -> Tensor:
-        element = self._elements[x.dtype]
-        kernels = pick(x, element.needs_float64)
+    def _scaling(self, x: Tensor, axis: int | None) -> tuple[Grouping | None, Tensor | None]:
         if self.scale is None:
-            return kernels.round_values(x, element, key, None, None, in_place)
-        groups = groups_of(x.shape, self.scale, axis)
-        return kernels.round_values(
-            x, element, key, groups, self._reach(x, groups) if reach is None else reach, in_place
-        )
+            return None, None
+        grouping = self.grouping_of(x.shape, axis)
+        return grouping, self.given_range(x, grouping)
 
     def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
-        return self._run(x, key, axis, False)
+        return dispatch.round_values(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def overwrite(self, x: Tensor, key: Key = None, axis: int | None = None) -> None:
         self._check(x, key)
-        self._run(x, key, axis, True)
+        dispatch.overwrite(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
-        element, groups = self._elements[x.dtype], groups_of(x.shape, self.scale, axis)
-        return pick(x, element.needs_float64).encode(x, element, key, groups, self._reach(x, groups))
+        return dispatch.encode(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def unpack(self, packed: Packed) -> Tensor:
-        element, groups = self._elements[packed.dtype], groups_of(packed.shape, self.scale, packed.axis)
-        packed.expect(sum(element.section_bytes(math.prod(packed.shape), groups.total if groups else 0)))
-        kernels = pick(packed.data, element.needs_float64 or packed.dtype is torch.float64)
-        return kernels.decode(packed.data, element, groups, packed.shape, packed.dtype, packed.room)
+        element, shape = self._elements[packed.dtype], packed.shape
+        grouping = self.grouping_of(shape, packed.axis)
+        packed.expect(sum(element.section_bytes(math.prod(shape), grouping.total(shape) if grouping else 0)))
+        return dispatch.decode(packed.data, element, grouping, shape, packed.dtype, packed.room)
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
-        groups = groups_of(x.shape, self.scale, axis)
-        return sum(self.element().section_bits(x.numel(), groups.total if groups else 0))
+        grouping = self.grouping_of(x.shape, axis)
+        return sum(self.element().section_bits(x.numel(), grouping.total(x.shape) if grouping else 0))
 
     @property
     def grouping(self) -> str | None:
@@ -154,30 +154,25 @@ class ElementCodec(RoundingCodec, KernelCodec):
             rule = bare.scale_rule or ("absmax" if self.scale_rule == "float32" else self.scale_rule)
             limit = torch.finfo(dtype).max if bare.overflow == "saturate" else math.inf
             fields |= {"scale_rule": rule, "largest": largest, "limit": limit}
+            if self.keep_positive and dtype.itemsize == 2:
+                fields["least"] = smallest_of_dtype(dtype)
         return replace(bare, **fields)
 
     def _largest(self, bare: Element) -> float:
         return bare.high
 
-    def _run(self, x: Tensor, key: Key, axis: int | None, in_place: bool, reach: Tensor | None = None) -> Tensor:
-        if self.keep_positive and self.scale is not None and x.element_size() == 2:
-            y = self._narrow(super()._run(x.float(), key, axis, False, reach), x.dtype)
-            return x.detach().copy_(y) if in_place else y
-        return KernelCodec._run(self, x, key, axis, in_place, reach)
-
-    def unpack(self, packed: Packed) -> Tensor:
-        if self.keep_positive and self.scale is not None and packed.dtype.itemsize == 2:
-            return self._narrow(super().unpack(replace(packed, dtype=torch.float32)), packed.dtype)
-        return super().unpack(packed)
-
-    def _narrow(self, y: Tensor, dtype: torch.dtype) -> Tensor:
-        """Cast to a 16-bit dtype, where a tiny positive value would otherwise fall to zero."""
-        limit = self._elements[dtype].limit
-        return torch.where(y > 0, y.clamp(min=smallest_of_dtype(dtype)), y).clamp(-limit, limit).to(dtype)
-
     def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
-        element = self._elements[x.dtype]
-        return pick(x, element.needs_float64).find_clipped(x, element, groups_of(x.shape, self.scale, axis))
+        return dispatch.find_clipped(x, self._elements[x.dtype], *self._scaling(x, axis))
+
+    def round_and_find_clipped(self, x: Tensor, key: Key = None, axis: int | None = None) -> tuple[Tensor, Tensor]:
+        self._check(x, key)
+        return dispatch.round_and_find_clipped(x, self._elements[x.dtype], key, *self._scaling(x, axis))
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        own = vars(cls)
+        if "round_and_find_clipped" not in own and own.keys() & {"__call__", "round_trip", "clipped"}:
+            cls.round_and_find_clipped = Codec.round_and_find_clipped  # type: ignore[method-assign]  # one pass would skip them
 
     @property
     def idempotent(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from qgrad.codecs.element import ElementCodec
 from qgrad.codecs.limits import floor_to_dtype
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
-from qgrad.kernels.elements import OVERFLOWS, Grid
+from qgrad.kernels.formats import OVERFLOWS, Grid
 from qgrad.registry import register
 
 # Keeps the step and the range well inside float32.

@@ -6,7 +6,7 @@ import torch
 
 from qgrad.codecs.element import ElementCodec, Scale
 from qgrad.errors import SettingError, check_flag, check_whole
-from qgrad.kernels.elements import Grid
+from qgrad.kernels.formats import Grid
 from qgrad.registry import register
 
 

@@ -23,9 +23,9 @@ def smallest_of_dtype(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
 
 
-def as_float32(x: Tensor) -> Tensor:
+def at_most_float32(x: Tensor) -> Tensor:
     """`x` for a code that works in float32. A finite float64 beyond that range saturates."""
-    if x.dtype is torch.float64:
-        largest = torch.finfo(torch.float32).max
-        x = torch.where(x.isinf(), x, x.clamp(-largest, largest))
-    return x.detach().float()
+    if x.dtype is not torch.float64:
+        return x
+    largest = torch.finfo(torch.float32).max
+    return torch.where(x.isinf(), x, x.clamp(-largest, largest)).detach().float()

@@ -8,7 +8,7 @@ import torch
 from qgrad.codecs.element import ElementCodec
 from qgrad.codecs.limits import floor_to_dtype, floor_to_float
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
-from qgrad.kernels.elements import SPECIALS, Float
+from qgrad.kernels.formats import SPECIALS, Float
 from qgrad.registry import register
 
 # The OCP formats that depart from IEEE 754's use of the top exponent.

@@ -8,19 +8,14 @@ from torch import Tensor
 
 from qgrad.codecs.base import DTYPES, FLOAT_BITS
 from qgrad.codecs.element import RoundingCodec
-from qgrad.codecs.limits import as_float32, floor_to_dtype
+from qgrad.codecs.limits import at_most_float32, floor_to_dtype
 from qgrad.codecs.packed import Packed
 from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
-from qgrad.kernels.backend import pick
-from qgrad.kernels.elements import Smaq, to_float32
-from qgrad.kernels.portable.packing import pack_floats, unpack_floats
-from qgrad.kernels.portable.scales import LARGEST_SCALE, SMALLEST_SCALE
-from qgrad.kernels.portable.smaq import ESCAPE
-from qgrad.kernels.portable.values import deliver
-from qgrad.kernels.random import Key, random_words
+from qgrad.kernels import dispatch
+from qgrad.kernels.formats import HEADER_BYTES, LARGEST_SCALE, Smaq, WrongLength, to_float32
+from qgrad.kernels.layout import laid_out_like
+from qgrad.kernels.random import Key
 from qgrad.registry import register
-
-_HEADER_BYTES = 8
 
 
 @register("codec", "smaq")
@@ -87,89 +82,57 @@ class SmaQ(RoundingCodec):
             outlier_step=to_float32(excess / outlier_codes),
             low=0.0 if self.keeps_sign else -high,
             high=high,
+            main_bits=self.main_bits,
+            outlier_bits=self.outlier_bits,
+            sample_size=self.sample_size if self.sampled else None,
+            range_std=self.range_std,
         )
 
     def _is_left_alone(self, count: int) -> bool:
         return count < max(self.min_size, 1)
 
-    def _statistics(self, x: Tensor) -> Tensor:
-        """The mean and the standard deviation of the finite values, in float32."""
-        values = x.reshape(1, -1)
-        if self.sampled and x.numel() > self.sample_size:
-            # One from each stretch, at places that depend on no key, so that the size depends on none either.
-            stretches, length = torch.arange(self.sample_size, device=x.device), x.numel() // self.sample_size
-            values = values.index_select(
-                1, stretches * x.numel() // self.sample_size + random_words(0, stretches) % length
-            )
-        count, total, squares = pick(values).moments(values)
-        mean = total / count.clamp(min=1)
-        if self.range_std:
-            finite = values.isfinite()
-            extent = (
-                torch.where(finite, values, -math.inf).amax().to(mean.dtype)
-                - torch.where(finite, values, math.inf).amin()
-            )
-            deviation = extent.reshape(1) * (0.5 / math.sqrt(2 * math.log(max(values.numel(), 2))))
-        else:
-            deviation = ((squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1)).sqrt()
-        return torch.cat([mean, deviation.clamp(SMALLEST_SCALE, LARGEST_SCALE)]).float() + 0.0  # no negative zero
-
-    def _whole(self, values: Tensor) -> Tensor:
+    def _whole(self, x: Tensor) -> Tensor:
+        """A new float32 tensor with the values of one that is too small to code."""
+        values = at_most_float32(x).detach().float()
         return values.clamp(min=0) if self.keeps_sign else values.clone()
 
     def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
-        values = as_float32(x)
         if self._is_left_alone(x.numel()):
-            return deliver(self._whole(values), x)
-        return deliver(pick(values).smaq_round(values, self._constants[x.dtype], self._statistics(values), key), x)
+            return laid_out_like(self._whole(x), x)
+        return dispatch.smaq_round(at_most_float32(x), self._constants[x.dtype], key).to(x.dtype)
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int | Tensor:
         if self._is_left_alone(x.numel()):
             return FLOAT_BITS * x.numel()
-        values = as_float32(x)
-        codes = pick(values).smaq_codes(values, self._constants[x.dtype], self._statistics(values), 0)
-        longer = (codes & 1).sum() * (self.outlier_bits - self.main_bits) + (codes == ESCAPE).sum() * FLOAT_BITS
-        return longer + 8 * _HEADER_BYTES + self.main_bits * x.numel()
+        outliers, escapes = dispatch.smaq_counts(at_most_float32(x), self._constants[x.dtype])
+        longer = outliers * (self.outlier_bits - self.main_bits) + escapes * FLOAT_BITS
+        return longer + (8 * HEADER_BYTES + self.main_bits * x.numel())
 
     def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
         mask = x < 0 if self.keeps_sign else super().clipped(x)
         if self.tail == "escape" or self._is_left_alone(x.numel()):
             return mask
-        values = as_float32(x)
-        mean, deviation = self._statistics(values)
-        return mask | (((values - mean) / deviation).abs() > self.outlier_threshold)
+        return mask | dispatch.smaq_clipped(at_most_float32(x), self._constants[x.dtype])
 
     def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool]:
         """The statistics, the low `main_bits` of every code, the rest of the outliers' codes, then the escapes."""
-        values = as_float32(x).flatten()
         if self._is_left_alone(x.numel()):
-            return pack_floats(self._whole(values)), False
-        kernels, statistics = pick(values), self._statistics(values)
-        codes = kernels.smaq_codes(values, self._constants[x.dtype], statistics, key)
-        sections = [pack_floats(statistics), kernels.pack_codes(codes, self.main_bits)]
-        if more_bits := self.outlier_bits - self.main_bits:
-            sections.append(kernels.pack_codes(codes[(codes & 1).bool()] >> self.main_bits, more_bits))
-        return torch.cat([*sections, pack_floats(self._whole(values[codes == ESCAPE]))]), False
+            return self._whole(x.flatten()).contiguous().view(torch.uint8), False
+        return dispatch.smaq_encode(at_most_float32(x), self._constants[x.dtype], key), False
 
     def unpack(self, packed: Packed) -> Tensor:
-        count, data, kernels = math.prod(packed.shape), packed.data, pick(packed.data)
+        count, smaq = math.prod(packed.shape), self._constants[packed.dtype]
         if self._is_left_alone(count):
             packed.expect(4 * count)
-            return unpack_floats(data).to(packed.dtype).reshape(packed.shape)
-        main_end, more_bits = _HEADER_BYTES + (count * self.main_bits + 7) // 8, self.outlier_bits - self.main_bits
-        packed.expect(main_end, or_more=True)
-        codes = kernels.unpack_codes(data[_HEADER_BYTES:main_end], self.main_bits, count)
-        outliers, escapes = (codes & 1).nonzero().flatten(), (codes == ESCAPE).nonzero().flatten()
-        outlier_end = main_end + (len(outliers) * more_bits + 7) // 8
-        packed.expect(outlier_end + 4 * len(escapes))
-        if more_bits:
-            codes.index_add_(
-                0,
-                outliers,
-                kernels.unpack_codes(data[main_end:outlier_end], more_bits, len(outliers)) << self.main_bits,
-            )
-        values = kernels.smaq_values(codes, self._constants[packed.dtype], unpack_floats(data[:_HEADER_BYTES]))
-        return values.index_copy_(0, escapes, unpack_floats(data[outlier_end:])).to(packed.dtype).reshape(packed.shape)
+            whole = packed.data.clone().view(torch.float32) if count else packed.data
+            return whole.to(packed.dtype).reshape(packed.shape)
+        packed.expect(smaq.section_ends(count, 0, 0)[0], or_more=True)
+        narrow = torch.float32 if packed.dtype is torch.float64 else packed.dtype
+        try:
+            return dispatch.smaq_decode(packed.data, smaq, packed.shape, narrow).to(packed.dtype)
+        except WrongLength as wrong:
+            packed.expect(wrong.expected)
+            raise
 
     @property
     def keeps_sign(self) -> bool:

@@ -1,44 +1,36 @@
 """A block codec whose blocks are squares, so that a matrix and its transpose are coded alike."""
 
-import math
-from dataclasses import replace
-from typing import Any
-
+import torch
 from torch import Tensor
-from torch.nn import functional
 
 from qgrad.codecs.base import Codec
+from qgrad.codecs.element import ElementCodec, KernelCodec
+from qgrad.kernels import dispatch
+from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
 
 class Square(Codec):
     """`codec`, whose block length is n, with one scale for each n by n tile of the last two axes."""
 
-    def __init__(self, codec: Any) -> None:
+    def __init__(self, codec: KernelCodec) -> None:
+        assert isinstance(codec.scale, int)
         self.codec, self.side = codec, codec.scale
-        self._by_tile = replace(codec, scale=self.side**2)
 
-    def _tiles(self, x: Tensor) -> Tensor:
-        """(..., bands, strips, values of a tile). No scale takes notice of the padding."""
-        rows, columns = (-length % self.side for length in x.shape[-2:])
-        if rows or columns:
-            x = functional.pad(x, (0, columns, 0, rows), value=math.nan)
-        bands, strips = (length // self.side for length in x.shape[-2:])
-        return x.reshape(*x.shape[:-2], bands, self.side, strips, self.side).transpose(-3, -2).flatten(-2)
-
-    def _untiled(self, tiles: Tensor, like: Tensor) -> Tensor:
-        matrix = tiles.unflatten(-1, (self.side, self.side)).transpose(-3, -2).flatten(-2).flatten(-3, -2)
-        return matrix[..., : like.shape[-2], : like.shape[-1]]
+    def _grouping(self) -> Grouping:
+        return Grouping(self.side, square=True)
 
     def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
-        return self._untiled(self._by_tile.round_trip(self._tiles(x), key, -1), x)
+        grouping = self._grouping()
+        return dispatch.round_values(x, self.codec.element(x.dtype), key, grouping, self.codec.given_range(x, grouping))
 
     def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
-        return self._untiled(self._by_tile.clipped(self._tiles(x), -1), x)
+        if not isinstance(self.codec, ElementCodec):
+            return torch.zeros_like(x, dtype=torch.bool)
+        return dispatch.find_clipped(x, self.codec.element(x.dtype), self._grouping(), None)
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
-        tiles = math.prod(x.shape[:-2]) * math.prod(-(-length // self.side) for length in x.shape[-2:])
-        return sum(self.codec.element().section_bits(x.numel(), tiles))
+        return sum(self.codec.element().section_bits(x.numel(), self._grouping().total(x.shape)))
 
     def __str__(self) -> str:
         return str(self.codec)

@@ -1,5 +1,5 @@
-"""Rounding loops, twice over: native C++ and portable torch ops, which give the same bits.
+"""The rounding and packing loops, in three back ends that give the same bits: native, Triton and portable.
 
-`backend.pick` returns the module that can take a given tensor; both have the same functions. Kernels
-expect checked input. They are internal: programs use codecs.
+`interface` declares the operations, and `dispatch` hands each call to the first back end that supports it. The rest
+of qgrad calls `dispatch` only. Kernels expect checked input. They are internal: programs use codecs.
 """

@@ -6,7 +6,7 @@ under 2^31, so the portable form never overflows int64.
 """
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ Key = int | Tensor | None
 
 _WORD = 0xFFFFFFFF
 _DRAWN_KEYS = 1 << 62
-_KEY_STRIDE = 0x9E3779B97F4A7C15
+KEY_STRIDE = 0x9E3779B97F4A7C15
 
 
 class _Scratch(threading.local):
@@ -37,9 +37,14 @@ def draw_key_tensor() -> Tensor:
     return torch.randint(_DRAWN_KEYS, (), device="cpu")
 
 
+def as_int64(key: int) -> int:
+    """The signed integer with the low 64 bits of `key`."""
+    return key if -(2**63) <= key < 2**63 else (key + 2**63) % 2**64 - 2**63
+
+
 def offset_key(key: int | Tensor, step: int) -> int | Tensor:
     """The key of the `step`-th rounding under `key`. The stride keeps the steps of nearby keys apart."""
-    return key + ((step * _KEY_STRIDE + 2**63) % 2**64 - 2**63)
+    return key + as_int64(step * KEY_STRIDE)
 
 
 def _hash(x: Any, salt: Any) -> Any:
@@ -60,11 +65,16 @@ def random_words(key: int | Tensor, index: Tensor) -> Tensor:
     return _hash((index + offset) & _WORD, salt)
 
 
-def thresholds(key: Key, like: Tensor, random_bits: int) -> Tensor:
-    """One threshold per element, uniform over the midpoints of 2^random_bits equal parts of (0, 1).
+class Noise(NamedTuple):
+    """The random bits of consecutive values, from the logical index `start` on."""
 
-    A value rounds away from zero if its fractional part reaches the threshold.
-    """
-    index = torch.arange(like.numel(), device=like.device).reshape(like.shape)
-    words = random_words(draw_key_tensor() if key is None else key, index)
-    return ((words >> (32 - random_bits)).to(like.dtype) + 0.5) * 2.0**-random_bits
+    key: int | Tensor
+    start: int = 0
+
+    def thresholds(self, like: Tensor, random_bits: int) -> Tensor:
+        """One threshold per element, uniform over the midpoints of 2^random_bits equal parts of (0, 1).
+
+        A value rounds away from zero if its fractional part reaches the threshold.
+        """
+        index = torch.arange(self.start, self.start + like.numel(), device=like.device).reshape(like.shape)
+        return ((random_words(self.key, index) >> (32 - random_bits)).to(like.dtype) + 0.5) * 2.0**-random_bits

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from qgrad.codecs.base import Codec
 from qgrad.codecs.ranged import Ranged
 from qgrad.metrics.site import Site
-from qgrad.metrics.tally import Tally, measure
+from qgrad.metrics.tally import Reading, Tally, fetch, measure
 from qgrad.sharding import as_optimized
 
 # Shared by all threads, because on an accelerator the backward pass runs in another one.
@@ -24,6 +24,19 @@ _pass_numbers = itertools.count()
 _open_passes: list[int] = []
 
 OPTIMIZER_STEP = "optimizer step"
+_MOST_UNREAD = 1 << 14  # more than a step makes, and a bound for a meter that stays active over many
+
+
+class _Coding(NamedTuple):
+    """One coded tensor, as `record` was told of it."""
+
+    site: Site
+    tag: str
+    codec: Codec
+    reading: Reading
+    parameter: Tensor | None
+    occasion: object
+    in_totals: bool
 
 
 @dataclass
@@ -39,7 +52,8 @@ class _Use:
 class Meter:
     """Measures every tensor that is coded inside a `with` block. Outside one, nothing is measured.
 
-    A meter may be entered again to add to its sums, and meters may be nested.
+    A meter may be entered again to add to its sums, and meters may be nested. The sums stay on the device, and are
+    read together when the block ends or a figure is asked for.
 
     >>> with Meter() as meter:
     ...     _ = Quantizer("q4.4")(torch.ones(10))
@@ -52,6 +66,11 @@ class Meter:
         self._by_tag: dict[str, Tally] = defaultdict(Tally)
         self._uses: dict[tuple[str, int], _Use] = {}
         self._updates = self._lost_updates = 0
+        self._unread: list[_Coding] = []
+        self._unread_updates: list[Tensor] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_unread": [], "_unread_updates": []} | state)
 
     def __enter__(self) -> Self:
         if self in active:
@@ -61,12 +80,14 @@ class Meter:
 
     def __exit__(self, *exception: object) -> None:
         active.remove(self)
+        self._read()
         self._by_tag, self._uses = self._tag_totals(), {}
         if not active:
             _open_passes.clear()
 
     def summary(self) -> dict[str, float]:
         """The `compression/` and `numerics/` figures, overall and by tag. Empty if nothing was coded."""
+        self._read()
         by_tag = dict(sorted(self._tag_totals().items()))
         figures: dict[str, float] = {}
         if by_tag:
@@ -81,6 +102,7 @@ class Meter:
 
     def by_site(self) -> list[dict[str, Any]]:
         """One row per site and direction, in the order in which they first ran."""
+        self._read()
         return [
             dict(zip(("path", "role", "parameter", "tag", "codec"), address, strict=True))
             | tally.compression()
@@ -91,6 +113,7 @@ class Meter:
 
     def sums(self) -> dict[str, Any]:
         """All that was measured, as plain data for a checkpoint or for another process."""
+        self._read()
         return {
             "by_site": [(address, astuple(tally)) for address, tally in self._by_site.items()],
             "by_tag": [(tag, astuple(tally)) for tag, tally in self._tag_totals().items()],
@@ -99,12 +122,27 @@ class Meter:
 
     def add_sums(self, sums: dict[str, Any]) -> None:
         """Add another meter's `sums`."""
+        self._read()
         for address, tally in sums["by_site"]:
             self._by_site[address] += Tally(*tally)
         for tag, tally in sums["by_tag"]:
             self._by_tag[tag] += Tally(*tally)
         self._updates += sums["updates"][0]
         self._lost_updates += sums["updates"][1]
+
+    def _read(self) -> None:
+        """Fetch all that is unread at once, and add it up in the order in which it came."""
+        with _lock:
+            codings, updates, self._unread, self._unread_updates = self._unread, self._unread_updates, [], []
+            fetched = fetch([*(tensor for coding in codings for tensor in coding.reading.tensors()), *updates])
+            for site, tag, codec, reading, parameter, occasion, in_totals in codings:
+                if in_totals:
+                    self._add(site, tag, codec, reading.tally(fetched), parameter, occasion)
+                else:
+                    self._by_site[_address(site, tag, codec)] += reading.tally(fetched)
+            for moved, lost in fetched:
+                self._updates += int(moved)
+                self._lost_updates += int(lost)
 
     def _tag_totals(self) -> dict[str, Tally]:
         totals = defaultdict(Tally, self._by_tag)
@@ -118,7 +156,7 @@ class Meter:
         if parameter is None:
             self._by_tag[tag] += tally
         else:
-            use = self._note_use(tag, _Use(as_optimized(parameter), occasion, tally))
+            use = self._note_use(tag, _Use(parameter, occasion, tally))
             if site in use.sites and occasion != OPTIMIZER_STEP:
                 return
             use.sites.add(site)
@@ -175,23 +213,22 @@ def record(
     `parameter` is the one that `x` is, or is the gradient of. It counts once per `occasion`.
     """
     if x.numel():
-        tally = measure(codec, x, coded, axis)
         plain = codec.codec if isinstance(codec, Ranged) else codec
-        with _lock:
-            for meter in active:
-                if in_totals:
-                    meter._add(site, tag, plain, tally, parameter, occasion)
-                else:
-                    meter._by_site[_address(site, tag, plain)] += tally
+        parameter = None if parameter is None else as_optimized(parameter)
+        coding = _Coding(site, tag, plain, measure(codec, x, coded, axis), parameter, occasion, in_totals)
+        for meter in active:
+            with _lock:
+                meter._unread.append(coding)
+            if len(meter._unread) >= _MOST_UNREAD:
+                meter._read()
 
 
 def record_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> None:
     """Tell the active meters that a step moved weights from `before` to `wanted`, stored as `kept`."""
     moved = wanted != before
-    updates, lost = int(moved.count_nonzero()), int((moved & (kept == before)).count_nonzero())
+    counts = torch.stack([moved.count_nonzero(), (moved & (kept == before)).count_nonzero()])
     for meter in active:
-        meter._updates += updates
-        meter._lost_updates += lost
+        meter._unread_updates.append(counts)
 
 
 @contextmanager

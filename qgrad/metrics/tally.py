@@ -1,12 +1,17 @@
 """Sums that describe what a codec did to some tensors. They add up, so no figure is a mean of ratios."""
 
+import itertools
 import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qgrad.codecs.base import FLOAT_BITS, Codec
+from qgrad.kernels import dispatch
 
 
 @dataclass(frozen=True)
@@ -57,17 +62,37 @@ class Tally:
         return {"min": self.low, "max": self.high, "int_bits": max(needs, default=None)}
 
 
+class Reading(NamedTuple):
+    """A `Tally` that is still on the device."""
+
+    values: int
+    bits: int | Tensor
+    sums: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        """What has to be fetched."""
+        return [self.sums, self.bits] if isinstance(self.bits, Tensor) else [self.sums]
+
+    def tally(self, fetched: Iterator[list[float]]) -> Tally:
+        """Takes the numbers of its `tensors` from `fetched`."""
+        clipped, nonzero, underflowed, *rest = next(fetched)
+        bits = next(fetched)[0] if isinstance(self.bits, Tensor) else self.bits
+        return Tally(self.values, int(bits), int(clipped), int(nonzero), int(underflowed), *rest)
+
+
 @torch.no_grad()
-def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Tally:
-    """What `codec` did in turning the non-empty `x` into `coded`."""
+def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading:
+    """What `codec` did in turning the non-empty `x` into `coded`. It does not wait for the device."""
     x, coded = x.detach(), coded.detach()
-    bits, clipped = int(codec.size_bits(x, axis)), int(codec.clipped(x, axis).count_nonzero())
-    nonzero = x != 0
-    counts = (x.numel(), bits, clipped, int(nonzero.count_nonzero()), int((nonzero & (coded == 0)).count_nonzero()))
-    low, high = map(float, x.aminmax())
-    if not math.isfinite(high - low):
-        finite = x.isfinite()
-        x, coded = x[finite], coded[finite]
-        low, high = map(float, x.aminmax()) if x.numel() else (math.inf, -math.inf)
-    wide = x.to(torch.float32 if x.is_mps else torch.float64)
-    return Tally(*counts, float(wide.square().sum()), float((wide - coded).square_().sum()), low, high)
+    clipped = codec.clipped(x, axis).bool().expand_as(x)
+    return Reading(x.numel(), codec.size_bits(x, axis), dispatch.tally(x, coded, clipped))
+
+
+def fetch(tensors: Sequence[Tensor]) -> Iterator[list[float]]:
+    """The numbers of each tensor, with one transfer from each device."""
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        by_device[tensor.device].append(tensor.flatten())
+    # Beside a float64 or an int64, no count loses a digit.
+    numbers = {device: iter(torch.cat(own).tolist()) for device, own in by_device.items()}
+    return (list(itertools.islice(numbers[tensor.device], tensor.numel())) for tensor in tensors)

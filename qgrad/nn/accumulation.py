@@ -10,7 +10,7 @@ from torch import Tensor
 from qgrad.codecs import FixedPoint, Minifloat
 from qgrad.codecs.names import CodecLike, codec
 from qgrad.errors import SettingError, check_whole, within
-from qgrad.kernels.backend import pick
+from qgrad.kernels import dispatch
 from qgrad.kernels.random import Key, offset_key
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -25,7 +25,6 @@ class Accumulator:
     codec: FixedPoint | Minifloat
     chunk: int | None
 
-    @torch._disable_dynamo
     def multiply(self, a: Tensor, b: Tensor, key: Key = None) -> Tensor:
         """The product of matrices whose batch axes broadcast, outside autograd."""
         if a.dtype not in _DTYPES:
@@ -41,11 +40,8 @@ class Accumulator:
             a, b = a.reshape(1, math.prod(shape[:-1]), a.shape[-1]), b.reshape(1, *b.shape[-2:])
         else:
             a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
-        kernels = pick(a) if pick(a) is pick(b) else pick(a, in_float64=True)
-        sums = kernels.matmul(a, b, self.codec.element(torch.float64), self.chunk, key).to(a.dtype)
-        held = self.codec.element(a.dtype)
-        if held.overflow != "infinity":  # the cast must not round a sum out of range
-            sums = sums.clamp_(held.low, held.high)
+        formats = self.codec.element(torch.float64), self.codec.element(a.dtype)
+        sums = dispatch.matmul(a, b, *formats, self.chunk, key)
         return sums.view(shape).detach()
 
 

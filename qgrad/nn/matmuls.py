@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qgrad.kernels import dispatch
 from qgrad.metrics import meter
 from qgrad.nn.accumulation import Accumulator
-from qgrad.nn.hadamard import hadamard_matrix, mix
 from qgrad.nn.lowering import Dense, Factor, Patches
 from qgrad.nn.operands import History, MatmulSite, OperandSite
 from qgrad.nn.recipes import OPERANDS, Matmuls
@@ -23,7 +23,7 @@ class LayerMatmuls(nn.Module):
     def __init__(self, path: str, matmuls: Matmuls, accumulator: Accumulator | None) -> None:
         super().__init__()
         self.path, self.accumulator, self.has_run = path, accumulator, False
-        self._mixers = {name: hadamard_matrix(op.hadamard) for name, _, op in matmuls.operands() if op.hadamard}
+        self._hadamard_widths = {name: op.hadamard for name, _, op in matmuls.operands() if op.hadamard}
         for name, tensor, operand in matmuls.operands():
             if operand.codec is not None:
                 self.add_module(f"{name}_{tensor}", OperandSite(path, name, tensor, operand))
@@ -31,6 +31,11 @@ class LayerMatmuls(nn.Module):
             options = f"chunk {accumulator.chunk}" if accumulator.chunk else ""
             self.accumulate = MatmulSite(path, "accumulate", accumulator.codec, accumulator.codec, options)
         self._histories = [module for module in self.modules() if isinstance(module, History)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_mixers" in state:  # version 1 pickled the matrices
+            state["_hadamard_widths"] = {name: len(matrix) for name, matrix in state.pop("_mixers").items()}
+        super().__setstate__(state)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool = False) -> Tensor:
         """`functional.linear`; with `inputs_first`, for a weight of shape (inputs, outputs)."""
@@ -82,9 +87,10 @@ class LayerMatmuls(nn.Module):
         """The product of the coded `factors`, in float32 or wider: hardware never holds decoded values in 16 bits."""
         dtype, coded = torch.promote_types(weight.dtype, torch.float32), []
         for tensor, (matrix, summed), wanted in zip(OPERANDS[matmul], factors, (-1, -2), strict=True):
+            if matmul in self._hadamard_widths:
+                wide = matrix.double() if dtype is torch.float64 else matrix
+                matrix = dispatch.hadamard(wide, self._hadamard_widths[matmul], summed)
             matrix = matrix.to(dtype)
-            if matmul in self._mixers:
-                matrix = mix(matrix, summed, self._mixers[matmul])
             site: Any = self._modules.get(f"{matmul}_{tensor}")
             if site is not None:
                 matrix = site.code(matrix, summed, weight, training)

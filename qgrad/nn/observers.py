@@ -11,8 +11,8 @@ from qgrad import registry
 from qgrad.codecs.element import ElementCodec
 from qgrad.codecs.ranged import Ranged
 from qgrad.errors import SettingError, check_number, within
-from qgrad.kernels.groups import groups_of
-from qgrad.kernels.portable.scales import SMALLEST_SCALE
+from qgrad.kernels.formats import SMALLEST_SCALE
+from qgrad.kernels.layout import groups_of
 from qgrad.nn.histogram import bin_edges, count_bins
 from qgrad.registry import register
 

@@ -111,7 +111,7 @@ class Quantizer(nn.Module):
                 step = self.observer.step()
         if torch.is_grad_enabled() and (x.requires_grad or step is not None):
             return StraightThrough.apply(x, step, self, axes, affine)
-        return self.code_values(x, axes, affine)
+        return self.code_values(x, axes, affine)[0]
 
     def axis_for(self, codec: Codec, axes: Axes) -> int | None:
         """The axis that `codec` gets here."""
@@ -141,25 +141,27 @@ class Quantizer(nn.Module):
                 stacklevel=1,
             )
 
-    def code_values(self, x: Tensor, axes: Axes, affine: Affine | None = None) -> Tensor:
-        """The forward direction, without autograd."""
+    def code_values(
+        self, x: Tensor, axes: Axes, affine: Affine | None = None, finds_clipped: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The forward direction, without autograd; and if asked, a mask of the values out of range."""
         if affine is not None:
-            gain, shift = affine
-            return (self.code_values(normalised(x, affine), axes) * gain + shift).to(x.dtype)
+            coded, clipped = self.code_values(normalised(x, affine), axes, None, finds_clipped)
+            return (coded * affine[0] + affine[1]).to(x.dtype), clipped
         codec = self.codec_in_force()
         if codec is None or self.forward_codec is None:
-            return x.clone()  # a following in-place op must not reach the input
+            return x.clone(), None  # a following in-place op must not reach the input
         axis = self.axis_for(self.forward_codec, axes)
         is_parameter = self.role in PARAMETER_ROLES
         stored = is_stored(x, self.forward_codec, axis) if is_parameter and not self.forward_codec.idempotent else None
-        coded = codec(x, None, axis)
+        coded, clipped = codec.round_and_find_clipped(x, None, axis) if finds_clipped else (codec(x, None, axis), None)
         if stored is not None:
             coded = torch.where(stored, x.detach(), coded)
         if is_parameter and not is_compiling():
             vars(coded)[CODED_PARAMETER] = True
         if meter.active:
             self._record(codec, x, coded, axis, x if is_parameter else None, is_gradient=False)
-        return coded
+        return coded, clipped
 
     def code_gradient(self, gradient: Tensor, axes: Axes, parameter: Tensor | None) -> Tensor:
         """The backward direction. `parameter` is the one that this is the gradient of, if any."""

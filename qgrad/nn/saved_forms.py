@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs import Codebook, Codec, Packed
-from qgrad.kernels.backend import pick
+from qgrad.kernels import dispatch
 from qgrad.metrics import meter
 from qgrad.metrics.site import Site
 
@@ -80,11 +80,11 @@ class Integers(Form):
 
     def __init__(self, x: Tensor, low: int, high: int) -> None:
         self._low, self._bits, self._shape, self._dtype = low, max((high - low).bit_length(), 1), x.shape, x.dtype
-        self._data = pick(x).pack_codes(x.long() - low if low else x, self._bits)
+        self._data = dispatch.pack_codes(x.long() - low if low else x, self._bits)
         self.nbytes = self._data.numel()
 
     def restore(self) -> Tensor:
-        codes = pick(self._data).unpack_codes(self._data, self._bits, math.prod(self._shape)).view(self._shape)
+        codes = dispatch.unpack_codes(self._data, self._bits, math.prod(self._shape)).view(self._shape)
         return (codes.long() + self._low if self._low else codes).to(self._dtype)
 
 

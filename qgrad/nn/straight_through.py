@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from qgrad.kernels import portable
-from qgrad.kernels.backend import pick
-from qgrad.kernels.groups import groups_of
+from qgrad.kernels import dispatch
+from qgrad.kernels.layout import groups_of
 
 Axes = tuple[int | None, int | None]
 """The axis that blocks run along, and the axis that counts channels."""
@@ -31,15 +30,13 @@ class StraightThrough(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, step: Tensor | None, quantizer: Any, axes: Axes, affine: Affine | None) -> Tensor:
         ctx.quantizer, ctx.axes = quantizer, axes
         ctx.parameter = x if quantizer.parameter_name is not None and not is_compiling() else None
-        coded = quantizer.code_values(x, axes, affine)
-        clipped = slope = None
-        if quantizer.forward_codec is not None and (quantizer.zero_clipped_grad or step is not None):
-            axis = quantizer.axis_for(quantizer.forward_codec, axes)
-            clipped = quantizer.codec_in_force().clipped(x if affine is None else normalised(x, affine), axis)
+        finds_clipped = quantizer.zero_clipped_grad or step is not None
+        coded, clipped = quantizer.code_values(x, axes, affine, finds_clipped)
+        slope = None
+        if clipped is not None:
             if step is not None:
                 slope = torch.where(clipped, coded, coded - x)  # of the result against the step, times the step
-            # Usually nothing is clipped, but asking is free only where the native kernels run.
-            if pick(x) is not portable and not clipped.view(torch.uint8).any():
+            if dispatch.can_read_for_free(clipped) and not clipped.view(torch.uint8).any():  # as is usual
                 clipped = None
         ctx.save_for_backward(clipped, slope, step)
         return coded

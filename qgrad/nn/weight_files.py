@@ -19,9 +19,8 @@ from qgrad.codecs.records import packed_from, record_of
 from qgrad.codecs.stored import mark_stored
 from qgrad.errors import SettingError
 from qgrad.files import replacing
-from qgrad.kernels.groups import groups_of
-from qgrad.kernels.portable.grid import grid_values
-from qgrad.kernels.portable.values import read_sections
+from qgrad.kernels import dispatch
+from qgrad.kernels.layout import groups_in
 from qgrad.nn.coverage import quantizers_of
 from qgrad.nn.stored_weights import Weights, storages, unique_tensors
 
@@ -170,9 +169,9 @@ def _integers(name: str, packed: Packed, parameter: Tensor) -> dict[str, Tensor]
     if packed.invalid:
         raise ValueError(f"{name} is not finite, so it has no integer codes.")
     element: Any = codec.element()
-    groups = groups_of(packed.shape, codec.scale, packed.axis)
-    codes, scales = read_sections(packed.data.cpu(), element, groups, packed.shape)
-    codes = (grid_values(codes, element, torch.float64) * 2.0**element.frac_bits).reshape(parameter.shape)
+    grouping = codec.grouping_of(packed.shape, packed.axis)
+    codes, scales, zero_points = dispatch.read_integers(packed.data, element, grouping, packed.shape)
+    codes, groups = codes.reshape(parameter.shape), groups_in(packed.shape, grouping)
     scale, zero = torch.tensor(2.0**-element.frac_bits, dtype=torch.float32), torch.tensor(0)
     if groups is not None and scales is not None:
         if codec.grouping == "channel" and groups.total > 1:
@@ -180,8 +179,8 @@ def _integers(name: str, packed: Packed, parameter: Tensor) -> dict[str, Tensor]
             spread = lambda x: x.view(along)  # noqa: E731
         else:
             spread = lambda x: groups.spread(x, parameter.shape)  # noqa: E731
-        scale = scale * spread(scales.factors(element)[1])
-        zero = zero if scales.zero_points is None else spread(scales.zero_points)
+        scale = scale * spread(scales)
+        zero = zero if zero_points is None else spread(zero_points)
     width = element.bits + (not element.signed)  # signed throughout, so that codes - zero_point cannot wrap
     dtype = next(dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64) if 8 * dtype.itemsize >= width)
     return {"codes": codes.to(dtype), "scale": scale, "zero_point": zero.to(dtype)}

@@ -16,7 +16,7 @@ import yaml
 
 from qgrad.errors import SettingError, within
 from qgrad.files import replacing
-from qgrad.kernels.backend import backend
+from qgrad.kernels.backends import backend
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL
 from qgrad.training import ranks
 from qgrad.training.checkpoints import checkpoints_in, load_checkpoint

@@ -6,7 +6,7 @@ import torch
 from support import EVERY_CODEC
 
 import qgrad
-from qgrad.kernels.backend import pick
+from qgrad.kernels import dispatch
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -16,9 +16,9 @@ def test_codes_lie_back_to_back(bits):
     for count in (1, 13, 2051):
         codes = torch.randint(2 ** min(bits, 31), (count,))
         stream = sum(code << (at * bits) for at, code in enumerate(codes.tolist()))
-        data = pick(codes).pack_codes(codes, bits)
+        data = dispatch.pack_codes(codes, bits)
         assert bytes(data.tolist()) == stream.to_bytes(math.ceil(count * bits / 8), "little")
-        assert pick(data).unpack_codes(data, bits, count).tolist() == codes.tolist()
+        assert dispatch.unpack_codes(data, bits, count).tolist() == codes.tolist()
 
 
 def test_the_layout_is_scales_then_zero_points_then_codes():

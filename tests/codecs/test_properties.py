@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DTYPES, EVERY_CODEC, SCALED, STATISTICAL, UNSCALED, any_floats, assert_same, layouts
 
 import qgrad
-from qgrad.kernels.backend import using
+from qgrad.kernels.backends import using
 
 every_codec = pytest.mark.parametrize(
     "codec", [qgrad.codec(spec) for spec in EVERY_CODEC], ids=lambda codec: str(codec)[:30]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qgrad
-from qgrad.kernels.groups import Groups, groups_of
+from qgrad.kernels.layout import Groups, groups_of
 from qgrad.kernels.random import random_words
 
 

@@ -12,7 +12,7 @@ from support import DETERMINISTIC, any_floats, assert_same
 
 import qgrad
 from qgrad import FixedPoint, Minifloat, SettingError
-from qgrad.kernels.backend import using
+from qgrad.kernels.backends import using
 from qgrad.kernels.random import offset_key, random_words
 
 ROUNDINGS = [*DETERMINISTIC, "stochastic"]

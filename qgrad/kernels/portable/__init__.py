@@ -1,21 +1,58 @@
-"""The portable kernels: torch ops for any device, with no host sync and no graph break."""
+"""The portable back end: torch ops for any device. It is the definition that the other two must equal."""
 
+from functools import partial
+
+import torch
+
+from qgrad.kernels.portable import s2fp8, smaq, statistics
+from qgrad.kernels.portable.hadamard import hadamard
+from qgrad.kernels.portable.loops import Loops
 from qgrad.kernels.portable.matmul import matmul
 from qgrad.kernels.portable.packing import pack_codes, unpack_codes
-from qgrad.kernels.portable.smaq import smaq_codes, smaq_round, smaq_values
-from qgrad.kernels.portable.statistics import moments
-from qgrad.kernels.portable.values import decode, encode, find_clipped, round_values
+from qgrad.kernels.portable.pieces import piece_length
+from qgrad.kernels.portable.statistics import tally
+from qgrad.kernels.portable.values import (
+    decode,
+    encode,
+    find_clipped,
+    overwrite,
+    round_and_find_clipped,
+    round_values,
+    unscaled_codes,
+)
 
 __all__ = [
     "decode",
     "encode",
     "find_clipped",
+    "hadamard",
     "matmul",
-    "moments",
+    "overwrite",
     "pack_codes",
+    "round_and_find_clipped",
     "round_values",
-    "smaq_codes",
-    "smaq_round",
-    "smaq_values",
+    "tally",
     "unpack_codes",
 ]
+
+NAME = "portable"
+_LOOPS = Loops(
+    piece_length, statistics.moments, unscaled_codes, pack_codes, unpack_codes, smaq.codes, smaq.values, smaq.rounded
+)
+_SUMMING_IN_FLOAT64 = ("mean_magnitudes", "smaq", "s2fp8", "matmul", "tally")
+
+
+def supports(operation: str, device: torch.device, in_float64: bool) -> bool:
+    """Everything, but for what needs float64 on Apple's GPUs, which have none."""
+    return device.type != "mps" or not (in_float64 or operation.startswith(_SUMMING_IN_FLOAT64))
+
+
+mean_magnitudes = partial(statistics.mean_magnitudes, _LOOPS)
+smaq_round = partial(smaq.round_trip, _LOOPS)
+smaq_clipped = partial(smaq.clipped, _LOOPS)
+smaq_counts = partial(smaq.counts, _LOOPS)
+smaq_encode = partial(smaq.encode, _LOOPS)
+smaq_decode = partial(smaq.decode, _LOOPS)
+s2fp8_round = partial(s2fp8.round_trip, _LOOPS)
+s2fp8_encode = partial(s2fp8.encode, _LOOPS)
+s2fp8_decode = partial(s2fp8.decode, _LOOPS)

@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from qgrad.kernels.elements import Grid
+from qgrad.kernels.formats import Grid
 from qgrad.kernels.portable.rounding import round_magnitude
-from qgrad.kernels.random import Key
+from qgrad.kernels.random import Noise
 
 
-def round_grid(x: Tensor, grid: Grid, key: Key) -> Tensor:
+def round_grid(x: Tensor, grid: Grid, noise: Noise) -> Tensor:
     """Round onto the grid, then apply its overflow mode."""
     if grid.overflow == "saturate":
         x = x.clamp(grid.low, grid.high)
     size = x.abs() * 2.0**grid.frac_bits
     if grid.overflow == "wrap":
         size = size.clamp(max=2.0**100)  # a whole number of periods, like every float past it
-    steps = round_magnitude(size, x, grid, key).copysign(x)
+    steps = round_magnitude(size, x, grid, noise).copysign(x)
     if grid.overflow == "wrap":
         y = (_wrap(steps, grid) * 2.0**-grid.frac_bits).clamp(grid.low, grid.high)
         y = torch.where(x.isinf(), math.nan, y)

@@ -7,10 +7,10 @@ a trace of every lost bit, so that rounding on to the narrow format gives what t
 import torch
 from torch import Tensor
 
-from qgrad.kernels.elements import Element, Float, Grid
+from qgrad.kernels.formats import Element, Float, Grid
 from qgrad.kernels.portable.grid import round_grid
 from qgrad.kernels.portable.minifloat import round_float
-from qgrad.kernels.random import Key, draw_key_tensor, offset_key
+from qgrad.kernels.random import Noise, offset_key
 
 
 def _add_to_odd(a: Tensor, b: Tensor) -> Tensor:
@@ -21,29 +21,32 @@ def _add_to_odd(a: Tensor, b: Tensor) -> Tensor:
     return ((total.view(torch.int64) - (outward < 0).long()) | (outward.abs() > 0).long()).view(torch.float64)
 
 
-def _add(total: Tensor, term: Tensor, element: Element, key: Key) -> Tensor:
+def _add(total: Tensor, term: Tensor, element: Element, noise: Noise) -> Tensor:
     if isinstance(element, Float):
-        return round_float(_add_to_odd(total, term), element, key)
+        return round_float(_add_to_odd(total, term), element, noise)
     assert isinstance(element, Grid)
     if element.overflow == "wrap":  # whole periods would crowd out the low bits; two are left, to decide the sign
         period, size = 2.0 ** (element.bits - element.frac_bits), term.abs()
         rest = size - (size / period).floor() * period
         term = torch.where(size >= 4 * period, (rest + 2 * period).copysign(term), term)
-    return round_grid(_add_to_odd(total, term), element, key)
+    return round_grid(_add_to_odd(total, term), element, noise)
 
 
-def matmul(a: Tensor, b: Tensor, element: Element, chunk: int | None, key: Key) -> Tensor:
-    """The float32 product of (batches, rows, depth) and (batches, depth, columns). `element` is that for float64."""
-    a, b = a.detach().double(), b.detach().double()
+def narrowed(sums: Tensor, held: Element, dtype: torch.dtype) -> Tensor:
+    """Float32 `sums` in `dtype`. The cast must not round one out of range."""
+    sums = sums.to(dtype)
+    return sums if held.overflow == "infinity" else sums.clamp(held.low, held.high)
+
+
+def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: int | Tensor) -> Tensor:
+    """The product of (batches, rows, depth) and (batches, depth, columns)."""
+    dtype, a, b = a.dtype, a.detach().double(), b.detach().double()
     depth, zeros = a.shape[2], a.new_zeros(*a.shape[:2], b.shape[2])
-    if element.rounding != "stochastic":
-        key = 0
-    first_key = draw_key_tensor() if key is None else key
-    keys = (offset_key(first_key, step) for step in range(2 * depth))  # one per rounding, in order
+    noises = (Noise(offset_key(key, step)) for step in range(2 * depth))  # one per rounding, in order
     total = zeros
     for start in range(0, depth, chunk or max(depth, 1)):
         partial = zeros
         for k in range(start, min(start + (chunk or depth), depth)):
-            partial = _add(partial, a[:, :, k, None] * b[:, None, k], element, next(keys))
-        total = partial if chunk is None else _add(total, partial, element, next(keys))
-    return total.float()
+            partial = _add(partial, a[:, :, k, None] * b[:, None, k], element, next(noises))
+        total = partial if chunk is None else _add(total, partial, element, next(noises))
+    return narrowed(total.float(), held, dtype).contiguous()

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from qgrad.kernels.elements import Float
+from qgrad.kernels.formats import Float
 from qgrad.kernels.portable.bits import exponent_of, largest_exponent, power_of_two
 from qgrad.kernels.portable.rounding import round_magnitude
-from qgrad.kernels.random import Key
+from qgrad.kernels.random import Noise
 
 
 def _binade(size: Tensor, element: Float) -> Tensor:
@@ -16,7 +16,7 @@ def _binade(size: Tensor, element: Float) -> Tensor:
     return exponent_of(size).clamp(element.min_exponent, largest_exponent(size.dtype))
 
 
-def round_float(x: Tensor, element: Float, key: Key) -> Tensor:
+def round_float(x: Tensor, element: Float, noise: Noise) -> Tensor:
     """Round onto the format, and apply its overflow mode."""
     size = x.abs()
     if element.overflow == "saturate":
@@ -31,7 +31,7 @@ def round_float(x: Tensor, element: Float, key: Key) -> Tensor:
     if not element.subnormals:
         steps = torch.where(size < 2.0**element.min_exponent, torch.ones_like(size), steps)
     scaled = size / binade * steps
-    whole = round_magnitude(scaled, x, element, key)
+    whole = round_magnitude(scaled, x, element, noise)
     if element.rounding == "nearest" and element.man_bits == 0:  # the even code has an even exponent
         whole = torch.where((scaled == 1.5) & ((exponent - element.min_exponent) & 1 == 1), 1.0, whole)
     y = whole / steps * binade

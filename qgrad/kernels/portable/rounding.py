@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from qgrad.kernels.elements import Element, Smaq
-from qgrad.kernels.random import Key, thresholds
+from qgrad.kernels.formats import Element, Smaq
+from qgrad.kernels.random import Noise
 
 
-def round_magnitude(size: Tensor, x: Tensor, element: Element | Smaq, key: Key) -> Tensor:
+def round_magnitude(size: Tensor, x: Tensor, element: Element | Smaq, noise: Noise) -> Tensor:
     """Round `size`, a multiple of |x|, as the element's mode would round it with the sign of `x`."""
     if element.rounding == "nearest":
         return size.round()
@@ -17,7 +17,7 @@ def round_magnitude(size: Tensor, x: Tensor, element: Element | Smaq, key: Key) 
     # Comparing the exact remainder, rather than adding noise to the value, loses no bits.
     rest = size - whole
     if element.rounding == "stochastic":
-        away = rest >= thresholds(key, size, element.random_bits)
+        away = rest >= noise.thresholds(size, element.random_bits)
     elif element.rounding == "nearest_away":
         away = rest >= 0.5
     else:

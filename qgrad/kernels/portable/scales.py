@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from qgrad.kernels.elements import Element
-from qgrad.kernels.groups import Groups
+from qgrad.kernels.formats import LARGEST_SCALE, SMALLEST_SCALE, Element
+from qgrad.kernels.layout import Grouping
 from qgrad.kernels.portable.bits import exponent_of, power_of_two
+from qgrad.kernels.portable.pieces import piece_length
 
-SMALLEST_SCALE = 2.0**-126  # keeps the reciprocal finite
-LARGEST_SCALE = torch.finfo(torch.float32).max
 _E4M3_REBIAS = (127 - 7) << 3
 
 
@@ -38,8 +38,12 @@ class Scales(NamedTuple):
         if self.tensor_scale is not None:
             e4m3 = (((self.stored & 127).int() + _E4M3_REBIAS) << 20).view(torch.float32)
             return 1 / self.tensor_scale / e4m3, self.tensor_scale * e4m3
-        down = torch.where(self.stored == 0, 2.0**-127, power_of_two(self.stored - 127, torch.float32))
-        return 1 / down, down
+        # Not 1 / down: where subnormals are flushed that is infinite for a block of zeros, which would become NaN.
+        return _e8m0(254 - self.stored), _e8m0(self.stored)
+
+
+def _e8m0(code: Tensor) -> Tensor:
+    return torch.where(code < 0, 0, (code.int() << 23).clamp(min=1 << 22)).view(torch.float32)
 
 
 def _divide(x: Tensor, number: float) -> Tensor:
@@ -61,15 +65,39 @@ def _float_scales(below: Tensor, above: Tensor, element: Element) -> Scales:
     return Scales(scale, (below / scale.clamp(min=SMALLEST_SCALE)).round().clamp(max=element.high))
 
 
-def reach(x: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-    """How far the finite values of each group reach under zero, and over it."""
-    values = groups.split(torch.where(x.isfinite(), x, 0.0), padding=0.0)
-    return values.amin((0, 2)).clamp(max=0).abs().flatten(), values.amax((0, 2)).clamp(min=0).abs().flatten()
+def _range(x: Tensor, axis: int | None, block: int | None, most: int) -> Tensor:
+    """How far the finite values reach under zero and over it, by halving `x` until `most` values are left.
+
+    After the first axis, of those two, the result has the axes of `x`. With a `block` length, `axis` counts blocks.
+    Without one it counts channels, and all others have length 1.
+    """
+    if x.numel() > most:
+        cut = max(range(x.dim()), key=x.size)
+        step = block if block and cut == axis and x.shape[cut] > block else 1
+        halves = [_range(half, axis, block, most) for half in x.tensor_split([-(-x.shape[cut] // step) // 2 * step], cut)]
+        is_shared = cut != axis if block is None else cut == axis and x.shape[cut] <= block
+        return torch.maximum(*halves) if is_shared else torch.cat(halves, cut + 1)
+    values = torch.where(x.isfinite(), x, 0.0)
+    if block is None or axis is None:
+        others = [each for each in range(x.dim()) if each != axis]
+        ends = values.amin(others, keepdim=True), values.amax(others, keepdim=True)
+    else:
+        block = min(block, x.shape[axis])
+        if missing := -x.shape[axis] % block:
+            values = functional.pad(values, (0, 0) * (x.dim() - 1 - axis) + (0, missing))
+        values = values.unflatten(axis, (-1, block))
+        ends = values.amin(axis + 1), values.amax(axis + 1)
+    return torch.stack([ends[0].clamp(max=0), ends[1].clamp(min=0)]).abs()
 
 
-def derive_scales(x: Tensor, element: Element, groups: Groups, given: Tensor | None) -> Scales:
-    """The scales for the `reach` of `x`, or for the one `given` as a (2, groups) tensor."""
-    below, above = reach(x, groups) if given is None else given.detach().float().to(x.dtype).view(2, groups.total)
+def derive_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None, dtype: torch.dtype) -> Scales:
+    """The scales for the range of `x`, or for the one `given`, worked out in `dtype`."""
+    if given is None:
+        block = grouping.scale if isinstance(grouping.scale, int) else None
+        ends = _range(x.detach(), grouping.axis_in(x.dim()), block, piece_length(x.numel()))
+    else:
+        ends = given.detach().float()
+    below, above = ends.to(dtype).reshape(2, -1)
     if element.scale_bits == 32:
         return _float_scales(below, above, element)
     most = torch.maximum(below, above)
@@ -80,6 +108,6 @@ def derive_scales(x: Tensor, element: Element, groups: Groups, given: Tensor | N
     fraction, top = math.frexp(element.largest)
     exponent = exponent_of(most)
     if element.scale_rule == "pow2_ceil":
-        foot = power_of_two(exponent, x.dtype)
+        foot = power_of_two(exponent, dtype)
         exponent = exponent + ((most > foot * (2 * fraction)) & (foot > 0)).int()
     return Scales((exponent - (top - 1) + 127).clamp(0, 254))

@@ -4,16 +4,18 @@ A row is cut into spans of SUM_SPAN terms, padded with zeros. Each span is folde
 one term is left; those terms are then summed in the same way.
 """
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qgrad.kernels.layout import Grouping, groups_in, to_squares
+from qgrad.kernels.portable.loops import Loops
+from qgrad.kernels.portable.pieces import pieces
+
 SUM_SPAN = 1024
-
-
-def widest_dtype(x: Tensor) -> torch.dtype:
-    """float64, where the device has it."""
-    return torch.float32 if x.device.type == "mps" else torch.float64
 
 
 def _ordered_sum(terms: Tensor) -> Tensor:
@@ -29,13 +31,48 @@ def _ordered_sum(terms: Tensor) -> Tensor:
     return terms.squeeze(-1)
 
 
-def moments(rows: Tensor, of_magnitudes: bool = False) -> Tensor:
+def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:
     """Count, sum and sum of squares of each row's finite values, as a (3, rows) tensor.
 
     With `of_magnitudes` the sum is of magnitudes, and the squares are left out as zeros.
     """
     finite = rows.isfinite()
-    values = torch.where(finite, rows.detach(), 0.0).to(widest_dtype(rows))
+    values = torch.where(finite, rows.detach(), 0.0).double()
     total = _ordered_sum(values.abs() if of_magnitudes else values)
     squares = torch.zeros_like(total) if of_magnitudes else _ordered_sum(values * values)
     return torch.stack([finite.sum(1).to(values.dtype), total, squares])
+
+
+def moments_of_pieces(loops: Loops, parts: Iterable[Tensor], count: int, of_magnitudes: bool = False) -> Tensor:
+    """The three `moments` of one row of `count` values, from its flat float32 parts."""
+    by_span = []
+    for part in parts:
+        if len(part) == count:
+            return loops.moments(part[None], of_magnitudes)[:, 0]
+        part = functional.pad(part, (0, -len(part) % SUM_SPAN), value=math.nan)
+        by_span.append(loops.moments(part.view(-1, SUM_SPAN), of_magnitudes))
+    return _ordered_sum(torch.cat(by_span, 1))
+
+
+def mean_magnitudes(loops: Loops, x: Tensor, grouping: Grouping) -> Tensor:
+    """The mean of each group's finite magnitudes."""
+    if grouping.square:
+        x, grouping = to_squares(x, int(grouping.scale))
+    groups, length = groups_in(x.shape, grouping), loops.piece_length(x.numel())
+    assert groups is not None
+    if groups.total == 1:
+        sums = moments_of_pieces(loops, (part.float() for _, part in pieces(x, length)), x.numel(), True)[:, None]
+    else:
+        rows = groups.rows(x.detach())
+        sums = torch.cat([loops.moments(some.float(), True) for some in rows.split(-(-length // rows.shape[1]))], 1)
+    return (sums[1] / sums[0].clamp(min=1)).float()
+
+
+def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
+    """The values clipped, not zero and sent to zero; and over the finite ones signal, noise, minimum and maximum."""
+    x, coded = x.detach().flatten(), coded.detach().flatten()
+    nonzero, finite = x != 0, x.isfinite()
+    counts = [mask.count_nonzero().double() for mask in (clipped, nonzero, nonzero & (coded == 0))]
+    energies = [_ordered_sum(torch.where(finite, terms, 0.0).square()) for terms in (x.double(), x.double() - coded)]
+    ends = torch.where(finite, x, math.inf).amin().double(), torch.where(finite, x, -math.inf).amax().double()
+    return torch.stack([*counts, *energies, *ends]) + 0.0  # no negative zero

@@ -131,6 +131,27 @@ PyObject* matmul(Arguments arguments) {
   return run(arguments, [&] { active->matmul(job, a, b, target); });
 }
 
+PyObject* hadamard(Arguments arguments) {
+  const Work work = arguments.work();
+  const int64_t width = arguments.size(), inner = arguments.size();
+  arguments.require(width >= 2 && width <= WIDEST_HADAMARD && !(width & (width - 1)), "a width is out of range");
+  arguments.require(width && inner && work.count % width == 0 && work.count / width % inner == 0, "the runs do not cover the tensor");
+  const float* source = arguments.buffer<float>(work.count);
+  float* target = arguments.buffer<float>(work.count);
+  return run(arguments, [&] { active->hadamard(work, int(width), inner, source, target); });
+}
+
+PyObject* tally(Arguments arguments) {
+  const Work work = arguments.work();
+  arguments.require(work.count > 0, "there is nothing to tally");
+  const float* source = arguments.buffer<float>(work.count);
+  const float* coded = arguments.buffer<float>(work.count);
+  const uint8_t* clipped = arguments.buffer<uint8_t>(work.count);
+  double* partial = arguments.buffer<double>(TALLY_SUMS * ((work.count + SUM_SPAN - 1) / SUM_SPAN));
+  double* sums = arguments.buffer<double>(TALLY_SUMS);
+  return run(arguments, [&] { active->tally(work, source, coded, clipped, partial, sums); });
+}
+
 PyObject* instruction_sets(Arguments arguments) {
   PyObject* names = arguments.good() ? PyTuple_New(variant_count) : nullptr;
   for (int i = 0; names && i < variant_count; ++i) PyTuple_SetItem(names, i, PyUnicode_FromString(variants[i].name));
@@ -161,6 +182,8 @@ PyMethodDef methods[] = {
     METHOD(smaq_codes),
     METHOD(smaq_values),
     METHOD(matmul),
+    METHOD(hadamard),
+    METHOD(tally),
     METHOD(instruction_sets),
     METHOD(use_instruction_set),
     {},

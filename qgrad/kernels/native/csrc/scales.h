@@ -163,7 +163,11 @@ class Scales {
       Floats zero = rule_ != AFFINE ? Floats{} : load(zero_ + group, lanes);
       const Words code = code_of(load(up_ + group, lanes), zero);
       const Floats down = scale_of(code), divisor = scale_bits() == 32 ? at_least(down, splat(SMALLEST_NORMAL)) : down;
-      store(up_ + group, rule_ == TWO_LEVEL ? 1.0f / tensor_scale_ / e4m3_value(code) : 1.0f / divisor, lanes);
+      // Not 1 / down for E8M0: where subnormals are flushed, that is infinite for a block of zeros.
+      const Floats up = rule_ == TWO_LEVEL    ? 1.0f / tensor_scale_ / e4m3_value(code)
+                        : scale_bits() == 32 ? 1.0f / divisor
+                                             : scale_of(254u - code);
+      store(up_ + group, up, lanes);
       store(down_ + group, down, lanes);
       store(codes + at, (Floats)code);
       if (rule_ == AFFINE) {

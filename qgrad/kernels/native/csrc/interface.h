@@ -4,7 +4,7 @@
 
 namespace qgrad {
 
-// The enums and the records up to Smaq mirror kernels/elements.py, which explains their fields.
+// The enums and the records up to Smaq mirror kernels/formats.py, which explains their fields.
 enum Kind : int32_t { GRID, FLOAT, TABLE, KINDS };
 enum Rounding : int32_t { NEAREST, STOCHASTIC, NEAREST_AWAY, TOWARD_ZERO, FLOOR, CEIL, ROUNDINGS };
 enum Overflow : int32_t { SATURATE, TO_INFINITY, WRAP };
@@ -66,6 +66,8 @@ struct MatmulJob : Work {
 constexpr int TILE = 2048;     // values that go through all stages of a kernel while they are in the L1 cache
 constexpr int BINADES = 32;
 constexpr int SUM_SPAN = 1024;  // see portable/statistics.py
+constexpr int TALLY_SUMS = 7;
+constexpr int WIDEST_HADAMARD = 1024;
 
 // These have internal linkage, so that each instruction set gets its own copy.
 static inline int64_t packed_bytes(int64_t count, int bits) { return (count * bits + 7) / 8; }
@@ -100,6 +102,8 @@ struct Kernels {
   void (*smaq_codes)(const SmaqJob&, const float* source, uint32_t* codes);
   void (*smaq_values)(const SmaqJob&, const uint32_t* codes, float* target);
   void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
+  void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
+  void (*tally)(const Work&, const float* source, const float* coded, const uint8_t* clipped, double* partial, double* sums);
 };
 
 namespace baseline { extern const Kernels kernels; }

@@ -1,15 +1,20 @@
 """What the kernels know of a number format: the values that an element may take, and how to round."""
 
+import functools
+import json
 import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
-# In the order of the enums in csrc/interface.h.
+# In the order of the enums in native/csrc/interface.h.
 ROUNDINGS = ("nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil")
 OVERFLOWS = ("saturate", "infinity", "wrap")
 SPECIALS = ("ieee", "nan", "none")
 SCALE_RULES = (None, "absmax", "affine", "pow2_floor", "pow2_ceil", "two_level")
 FULL_RANDOM_BITS = 23
+SMALLEST_SCALE = 2.0**-126  # keeps the reciprocal finite
+LARGEST_SCALE = (2 - 2.0**-23) * 2.0**127
+HEADER_BYTES = 8  # SmaQ's and S2FP8's two float32 statistics
 _BINADES = 32
 
 
@@ -23,7 +28,25 @@ def to_float32(value: float) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Element:
+class Format:
+    """A kernel's constants.
+
+    Attributes:
+        record: The fields as their struct in C++, laid out once so that a native call does not have to.
+        text: The fields as JSON, which a traced graph can hold and `parse_format` reads.
+    """
+
+    record: bytes = field(init=False, repr=False, compare=False)
+    text: str = field(init=False, repr=False, compare=False)
+
+    def _seal(self, record: bytes) -> None:
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        object.__setattr__(self, "record", record)
+        object.__setattr__(self, "text", json.dumps([type(self).__name__, own], separators=(",", ":")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Element(Format):
     """The part common to all formats, for tensors of one dtype.
 
     Attributes:
@@ -32,7 +55,7 @@ class Element:
         largest: The value that a scale maps the largest magnitude to.
         limit: The largest magnitude after scaling back.
         positive_floor: What a positive value is raised to before rounding, if it is smaller.
-        record: The fields as `struct Element`, laid out once so that a native call does not have to.
+        least: What a positive result is raised to after scaling back, so that a 16-bit dtype keeps it.
     """
 
     bits: int
@@ -46,7 +69,7 @@ class Element:
     largest: float = 1.0
     limit: float = math.inf
     positive_floor: float = 0.0
-    record: bytes = field(init=False, repr=False)
+    least: float = 0.0
 
     @property
     def needs_float64(self) -> bool:
@@ -72,7 +95,7 @@ class Element:
         modes = ROUNDINGS.index(self.rounding), OVERFLOWS.index(self.overflow), SCALE_RULES.index(self.scale_rule)
         limits = map(to_float32, (self.low, self.high, self.largest, self.limit, self.positive_floor))
         record = struct.pack("12i5f", kind, *modes, self.random_bits, self.bits, self.signed, *shape, *limits)
-        object.__setattr__(self, "record", record + table)
+        self._seal(record + table)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +146,7 @@ class Table(Element):
 
 
 def _taper(values: tuple[float, ...]) -> tuple[int, int, list[float], list[int]] | None:
-    """What csrc/tapered.h needs, if the table is symmetric or non-negative, and evenly spaced in each binade."""
+    """What native/csrc/tapered.h needs, if the table is symmetric or non-negative, and evenly spaced in each binade."""
     positive = [value for value in values if value > 0]
     if len(values) > 256 or not positive:
         return None
@@ -146,8 +169,13 @@ def _taper(values: tuple[float, ...]) -> tuple[int, int, list[float], list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Smaq:
-    """SmaQ's constants, each a float32. `low` and `high` bound what is decoded."""
+class Smaq(Format):
+    """SmaQ's constants, each number a float32. `low` and `high` bound what is decoded.
+
+    Attributes:
+        sample_size: Take the statistics from so many values, or with None from all.
+        range_std: Estimate the standard deviation from the range.
+    """
 
     rounding: str
     random_bits: int
@@ -163,8 +191,41 @@ class Smaq:
     outlier_step: float
     low: float
     high: float
-    record: bytes = field(init=False, repr=False)
+    main_bits: int
+    outlier_bits: int
+    sample_size: int | None
+    range_std: bool
 
     def __post_init__(self) -> None:
-        rounding, *numbers = vars(self).values()
-        object.__setattr__(self, "record", struct.pack("4i10f", ROUNDINGS.index(rounding), *numbers))
+        rounding, *numbers = list(vars(self).values())[:14]
+        self._seal(struct.pack("4i10f", ROUNDINGS.index(rounding), *numbers))
+
+    def sampled_count(self, count: int) -> int:
+        """How many of a tensor's `count` values the statistics come from."""
+        return min(count, self.sample_size or count)
+
+    def deviations_per_range(self, count: int) -> float:
+        """What turns the range of a tensor of `count` values into its standard deviation."""
+        return 0.5 / math.sqrt(2 * math.log(max(self.sampled_count(count), 2)))
+
+    def section_ends(self, count: int, outliers: int, escapes: int) -> tuple[int, int, int]:
+        """After the header, where the bytes of the main bits, the outliers' further bits and the escapes end."""
+        main = HEADER_BYTES + (count * self.main_bits + 7) // 8
+        further = main + (outliers * (self.outlier_bits - self.main_bits) + 7) // 8
+        return main, further, further + 4 * escapes
+
+
+class WrongLength(ValueError):
+    """Packed bytes do not have the length that their own codes call for."""
+
+    def __init__(self, expected: int) -> None:
+        super().__init__(f"These codes take {expected} bytes.")
+        self.expected = expected
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_format(text: str) -> Format:
+    """The format whose `text` this is."""
+    kind, own = json.loads(text)
+    classes = {cls.__name__: cls for cls in (Grid, Float, Table, Smaq)}
+    return classes[kind](**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})

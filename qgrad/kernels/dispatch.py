@@ -1,0 +1,199 @@
+"""The operations as the rest of qgrad calls them; `interface.Backend` says what each does.
+
+Here a key may be None, to be drawn from torch's global generator. The element operations take empty tensors too.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, float64
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
+
+from qgrad.kernels import operators, portable
+from qgrad.kernels.formats import Element, Float, Grid, Smaq
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.portable import values
+from qgrad.kernels.random import Key, draw_key, draw_key_tensor
+from qgrad.kernels.routing import execute
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_EAGER, _OPERATOR, _TORCH_OPS = range(3)
+
+
+def _way(x: Tensor) -> int:
+    """Kernels write through raw pointers, which no tracer, transform or tensor subclass sees."""
+    if is_dynamo_compiling():
+        return _OPERATOR if type(x) in _PLAIN else _TORCH_OPS
+    if _is_tracing() or _are_functorch_transforms_active():
+        return _TORCH_OPS
+    if type(x) in _PLAIN:
+        return _OPERATOR if _len_torch_dispatch_stack() else _EAGER
+    return _OPERATOR if isinstance(x, FakeTensor | FunctionalTensor) else _TORCH_OPS
+
+
+def can_read_for_free(x: Tensor) -> bool:
+    """Whether Python can look at the values of `x` without waiting for a device or breaking a trace."""
+    return _way(x) == _EAGER and x.is_cpu
+
+
+def _run(way: int, operation: str, in_float64: bool, *arguments: Any) -> Any:
+    if way == _EAGER:
+        return execute(operation, in_float64, *arguments)
+    if way == _OPERATOR:
+        return operators.call(operation, in_float64, *arguments)
+    return getattr(portable, operation)(*arguments)
+
+
+def _key(way: int, key: Key, rounding: str, x: Tensor) -> int | Tensor:
+    if rounding != "stochastic":
+        return 0
+    if key is not None:
+        return key
+    if way == _OPERATOR:
+        return torch.ops.qgrad.draw_key(x.detach(), device=torch.device("cpu"))
+    return draw_key() if way == _EAGER else draw_key_tensor()
+
+
+def _code(operation: str, x: Tensor, element: Element, key: Key, *scaling: Any) -> Any:
+    way = _way(x)
+    key = _key(way, key, element.rounding, x)  # also for an empty tensor, so that later draws do not depend on it
+    in_float64 = x.dtype is float64 or element.needs_float64
+    return _run(way if x.numel() else _TORCH_OPS, operation, in_float64, x, element, key, *scaling)
+
+
+def round_values(
+    x: Tensor, element: Element, key: Key, grouping: Grouping | None = None, given: Tensor | None = None
+) -> Tensor:
+    """The round trip."""
+    return _code("round_values", x, element, key, grouping, given)
+
+
+def overwrite(x: Tensor, element: Element, key: Key, grouping: Grouping | None, given: Tensor | None) -> None:
+    """The round trip, in place."""
+    _code("overwrite", x, element, key, grouping, given)
+
+
+def round_and_find_clipped(
+    x: Tensor, element: Element, key: Key, grouping: Grouping | None, given: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The round trip, and a mask of the values out of range."""
+    return _code("round_and_find_clipped", x, element, key, grouping, given)
+
+
+def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
+    """A mask of the values out of range."""
+    way, in_float64 = _way(x) if x.numel() else _TORCH_OPS, x.dtype is float64 or element.needs_float64
+    return _run(way, "find_clipped", in_float64, x, element, grouping, given)
+
+
+def encode(
+    x: Tensor, element: Element, key: Key, grouping: Grouping | None, given: Tensor | None
+) -> tuple[Tensor, bool | Tensor]:
+    """The packed bytes, and whether some value had no code."""
+    return _code("encode", x, element, key, grouping, given)
+
+
+def decode(
+    data: Tensor,
+    element: Element,
+    grouping: Grouping | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The values of packed bytes."""
+    if not math.prod(shape):
+        return data.new_empty(shape, dtype=dtype)
+    in_float64 = dtype is float64 or element.needs_float64
+    return _run(_way(data), "decode", in_float64, data, element, grouping, shape, dtype, out)
+
+
+def mean_magnitudes(x: Tensor, grouping: Grouping) -> Tensor:
+    """The mean of each group's finite magnitudes. `x` is no float64."""
+    return _run(_way(x), "mean_magnitudes", False, x, grouping)
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """The low `bits` of each integer, back to back."""
+    return _run(_way(codes), "pack_codes", False, codes, bits)
+
+
+def unpack_codes(data: Tensor, bits: int, count: int) -> Tensor:
+    """`count` codes of fewer than 32 bits."""
+    return _run(_way(data), "unpack_codes", False, data, bits, count)
+
+
+def smaq_round(x: Tensor, smaq: Smaq, key: Key) -> Tensor:
+    """SmaQ's round trip. Here and below, `x` is no float64."""
+    way = _way(x)
+    return _run(way, "smaq_round", False, x, smaq, _key(way, key, smaq.rounding, x))
+
+
+def smaq_clipped(x: Tensor, smaq: Smaq) -> Tensor:
+    """A mask of the values beyond the outlier threshold."""
+    return _run(_way(x), "smaq_clipped", False, x, smaq)
+
+
+def smaq_counts(x: Tensor, smaq: Smaq) -> Tensor:
+    """How many values are outliers, and how many escapes."""
+    return _run(_way(x), "smaq_counts", False, x, smaq)
+
+
+def smaq_encode(x: Tensor, smaq: Smaq, key: Key) -> Tensor:
+    """SmaQ's packed bytes."""
+    way = _way(x)
+    return _run(way, "smaq_encode", False, x, smaq, _key(way, key, smaq.rounding, x))
+
+
+def smaq_decode(data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The values of SmaQ's bytes."""
+    return _run(_way(data), "smaq_decode", False, data, smaq, shape, dtype)
+
+
+def s2fp8_round(x: Tensor, element: Float, key: Key) -> Tensor:
+    """S2FP8's round trip."""
+    return _code("s2fp8_round", x, element, key)
+
+
+def s2fp8_encode(x: Tensor, element: Float, key: Key) -> Tensor:
+    """S2FP8's packed bytes."""
+    return _code("s2fp8_encode", x, element, key)
+
+
+def s2fp8_decode(data: Tensor, element: Float, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The values of S2FP8's bytes."""
+    return _run(_way(data), "s2fp8_decode", dtype is float64, data, element, shape, dtype)
+
+
+def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+    """The random Hadamard transform of each run of `width` values along axis -1 or -2."""
+    return _run(_way(x) if x.numel() else _TORCH_OPS, "hadamard", x.dtype is float64, x, width, axis)
+
+
+def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: Key) -> Tensor:
+    """A batched product, with running sums in a narrow format."""
+    way = max(_way(a), _way(b))
+    key = _key(way, key, element.rounding, a)
+    if not (a.numel() and b.numel()):
+        return a.new_zeros(*a.shape[:2], b.shape[2])
+    return _run(way, "matmul", False, a, b, element, held, chunk, key)
+
+
+def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
+    """The Meter's statistics. Its sums go in the order in which `x` lies in memory."""
+    if not x.is_contiguous():
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        x, coded, clipped = (each.permute(order) for each in (x, coded, clipped))
+    return _run(max(_way(x), _way(coded)), "tally", float64 in (x.dtype, coded.dtype), x, coded, clipped)
+
+
+def read_integers(
+    data: Tensor, grid: Grid, grouping: Grouping | None, shape: Sequence[int]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The signed codes in a grid's packed bytes, and each group's scale and zero point, on the CPU."""
+    return values.read_integers(data.cpu(), grid, grouping, shape)
