@@ -1,0 +1,45 @@
+"""The Triton back end, for NVIDIA and AMD GPUs and Triton's interpreter. Importing this fails without Triton.
+
+Each module here holds some operations with their kernels, and `device/` the functions that kernels share.
+"""
+
+import torch
+
+from qgrad.kernels.triton.codes import pack_codes, unpack_codes
+from qgrad.kernels.triton.elements import decode, encode, find_clipped, overwrite, round_and_find_clipped, round_values
+from qgrad.kernels.triton.hadamard import hadamard
+from qgrad.kernels.triton.matmul import matmul
+from qgrad.kernels.triton.runtime import INTERPRETED
+from qgrad.kernels.triton.s2fp8 import s2fp8_decode, s2fp8_encode, s2fp8_round
+from qgrad.kernels.triton.smaq import smaq_clipped, smaq_counts, smaq_decode, smaq_encode, smaq_round
+from qgrad.kernels.triton.statistics import mean_magnitudes, tally
+
+__all__ = [
+    "decode",
+    "encode",
+    "find_clipped",
+    "hadamard",
+    "matmul",
+    "mean_magnitudes",
+    "overwrite",
+    "pack_codes",
+    "round_and_find_clipped",
+    "round_values",
+    "s2fp8_decode",
+    "s2fp8_encode",
+    "s2fp8_round",
+    "smaq_clipped",
+    "smaq_counts",
+    "smaq_decode",
+    "smaq_encode",
+    "smaq_round",
+    "tally",
+    "unpack_codes",
+]
+
+NAME = "triton"
+
+
+def supports(operation: str, device: torch.device, in_float64: bool) -> bool:
+    """Everything that float32 can hold. torch calls AMD's GPUs cuda too."""
+    return not in_float64 and (device.type == "cuda" or (INTERPRETED and device.type == "cpu"))

@@ -1,0 +1,144 @@
+"""Each group's range and scale. A scale is the tuple (stored bits, up, down, zero point)."""
+
+import triton.language as tl
+
+from qgrad.kernels.triton.device.memory import place, within_sizes
+from qgrad.kernels.triton.device.numbers import at_least, at_most, clamp, floats, is_finite, number, round_even, words
+from qgrad.kernels.triton.runtime import device_function
+
+
+@device_function
+def _extreme_of_groups(x: tl.tensor, TILE: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+    for axis in tl.static_range(3):
+        if TILE.shared[axis] and TILE.shape[axis] > 1:
+            x = tl.max(x, axis, keep_dims=True) if LARGEST else tl.min(x, axis, keep_dims=True)
+    return x
+
+
+@device_function
+def tile_range(x: tl.tensor, TILE: tl.constexpr, AFFINE: tl.constexpr) -> tl.tuple:
+    """How far the finite values of each group in the tile reach under zero and over it; twice the larger if not AFFINE."""
+    if AFFINE:
+        finite = tl.where(is_finite(x), x, 0.0)
+        below, above = _extreme_of_groups(finite, TILE, False), _extreme_of_groups(finite, TILE, True)
+        return tl.abs(tl.minimum(below, 0.0)), tl.abs(tl.maximum(above, 0.0))
+    else:
+        # Without the sign and with one added to the exponent, infinities and NaN wrap round to under zero's bits.
+        raised = _extreme_of_groups(words(x).to(tl.uint32) * 2 + (1 << 24), TILE, True)
+        most = floats(((tl.maximum(raised, 1 << 24) - (1 << 24)) >> 1).to(tl.int32))
+        return most, most
+
+
+@device_function
+def _e8m0(code: tl.tensor) -> tl.tensor:
+    return floats(tl.maximum(code << 23, 1 << 22))
+
+
+@device_function
+def _e4m3(code: tl.tensor) -> tl.tensor:
+    return floats(((code & 127) + (120 << 3)) << 20)
+
+
+@device_function
+def down_of(stored: tl.tensor, tensor_scale: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """What a stored scale stands for."""
+    if RULE == "absmax" or RULE == "affine":
+        return floats(stored)
+    elif RULE == "two_level":
+        return tensor_scale * _e4m3(stored)
+    else:
+        return _e8m0(stored)
+
+
+@device_function
+def tensor_scale_of(top: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """A two-level scale's float32, from where the tensor's largest magnitude lies."""
+    if RULE == "two_level":
+        return clamp(tl.div_rn(tl.load(top), number(record, "largest_scaled")), 2.0**-120, 2.0**119)
+    else:
+        return number(record, "largest")
+
+
+@device_function
+def _derive(below: tl.tensor, above: tl.tensor, tensor_scale: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl.tuple:
+    largest, one = number(record, "largest"), tl.full((), 1.0, tl.float32)
+    span = above + below if RULE == "affine" else tl.maximum(above, below)
+    zero = span  # of use only if affine
+    if RULE == "absmax" or RULE == "affine":
+        if RULE == "affine":  # where the sum overflows, divide each part
+            fits = is_finite(span)
+            quotient = tl.div_rn(tl.where(fits, span, above), largest) + tl.where(fits, 0.0, tl.div_rn(below, largest))
+        else:
+            quotient = tl.div_rn(span, largest)
+        divisor = clamp(quotient, 2.0**-126, 3.4028234663852886e38)
+        stored, up = words(tl.where(span == 0, 0.0, divisor)), tl.div_rn(one, divisor)
+        if RULE == "affine":
+            zero = at_most(round_even(tl.div_rn(below, divisor)), number(record, "high"))
+    elif RULE == "two_level":
+        wanted = words(clamp(tl.div_rn(tl.div_rn(span, largest), tensor_scale), 2.0**-6, 448.0))
+        stored = ((wanted + 0x7FFFF + ((wanted >> 20) & 1)) >> 20) - (120 << 3)
+        up = tl.div_rn(tl.div_rn(one, tensor_scale), _e4m3(stored))
+    else:
+        exponent = (words(span) >> 23) - (words(largest) >> 23) + 127
+        if RULE == "pow2_ceil":
+            exponent += (((words(span) & 0x7FFFFF) > (words(largest) & 0x7FFFFF)) & (span >= 2.0**-126)).to(tl.int32)
+        stored = tl.minimum(tl.maximum(exponent, 0), 254)
+        up = _e8m0(254 - stored)
+    return stored, up, down_of(stored, tensor_scale, RULE), zero
+
+
+@device_function
+def scale_of(
+    x: tl.tensor,
+    at: tl.tuple,
+    ranges: tl.tensor,
+    second_row: tl.tensor,
+    tensor_scale: tl.tensor,
+    record: tl.tensor,
+    walk: tl.tuple,
+    TILE: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tuple:
+    """The scale of each group in the tile: from the tile itself, or from the two rows of `ranges`."""
+    if RULE == "none":
+        return x, x, x, x  # of no use
+    else:
+        if TILE.holds_groups:
+            below, above = tile_range(x, TILE, RULE == "affine")
+        else:
+            pointers, exists = ranges + place(at, walk.group, 1), within_sizes(at, walk, 1, True)
+            below, above = tl.load(pointers, exists, 0.0), tl.load(pointers + second_row, exists, 0.0)
+        return _derive(below, above, tensor_scale, record, RULE)
+
+
+@device_function
+def scaled_up(x: tl.tensor, scale: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    """`x` in units of the element format."""
+    if FORM.rule == "none":
+        return x
+    elif FORM.rounding == "floor" or FORM.rounding == "ceil":  # keep a trace of what underflowed
+        scaled = x * scale[1]
+        return tl.where((scaled == 0) & (x != 0), floats(words(scaled) | 1), scaled)
+    else:
+        return x * scale[1]
+
+
+@device_function
+def prepared(x: tl.tensor, scaled: tl.tensor, scale: tl.tuple, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What the element format is to round: `scaled`, brought within what its group can hold."""
+    if FORM.raises_positive:
+        scaled = tl.where(x > 0, at_least(scaled, number(record, "positive_floor")), scaled)
+    if FORM.rule == "affine":
+        scaled = clamp(scaled, 0.0 - scale[3], number(record, "high") - scale[3])
+    return scaled
+
+
+@device_function
+def scaled_back(y: tl.tensor, down: tl.tensor, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The decoded values."""
+    if FORM.rule != "none":
+        limit = number(record, "limit")
+        y = clamp(y * down, 0.0 - limit, limit)
+    if FORM.raises_least:
+        y = tl.where(y > 0, at_least(y, number(record, "least")), y)
+    return y

@@ -1,0 +1,261 @@
+"""Element codecs: one pass, after one for the ranges if a tile cannot hold a group or there is a tensor scale."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qgrad.kernels.formats import Element
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.triton.device import formats, memory, packing, scales
+from qgrad.kernels.triton.device.numbers import at_least, at_most, floats, integer, number, with_sign_of, words
+from qgrad.kernels.triton.device.random import read_key, thresholds
+from qgrad.kernels.triton.records import record_of
+from qgrad.kernels.triton.runtime import aligned, key_arguments, launch, readable, word_padded, zeros
+from qgrad.kernels.triton.tiling import Plan, plan
+
+
+@triton.jit(do_not_specialize=["groups"])
+def range_kernel(
+    source: tl.tensor, ranges: tl.tensor, groups: tl.tensor, walk: tl.tuple, TILE: tl.constexpr, RULE: tl.constexpr
+) -> None:
+    """Raises the zeroed `ranges`: two rows of groups, then the largest of all. Maxima come out the same in any order."""
+    at = memory.coordinates(walk, TILE)
+    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), memory.inside(at, walk, TILE.vector))
+    below, above = scales.tile_range(x, TILE, RULE == "affine")
+    ranges = ranges.to(tl.pointer_type(tl.int32))  # magnitudes rise with their bits
+    pointers, exists = ranges + memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
+    tl.atomic_max(pointers + groups, words(above), exists, sem="relaxed")
+    if RULE == "affine":
+        tl.atomic_max(pointers, words(below), exists, sem="relaxed")
+    elif RULE == "two_level":
+        tl.atomic_max(ranges + 2 * groups, tl.max(words(above)), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["second_row", "key"], do_not_specialize_on_alignment=["ranges", "top", "key_at"])
+def round_kernel(
+    source: tl.tensor,
+    target: tl.tensor,
+    clipped: tl.tensor,
+    record: tl.tensor,
+    ranges: tl.tensor,
+    second_row: tl.tensor,
+    top: tl.tensor,
+    key: tl.int64,
+    key_at: tl.tensor,
+    walk: tl.tuple,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """Writes the round trip to `target` and the mask of values out of range to `clipped`. Either may be None."""
+    at = memory.coordinates(walk, TILE)
+    inside, there = memory.inside(at, walk, TILE.vector), memory.target_place(at, walk, TILE.vector)
+    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), inside)
+    tensor_scale = scales.tensor_scale_of(top, record, FORM.rule)
+    scale = scales.scale_of(x, at, ranges, second_row, tensor_scale, record, walk, TILE, FORM.rule)
+    scaled = scales.scaled_up(x, scale, FORM)
+    if target is not None:
+        threshold = thresholds(read_key(key, key_at), memory.place(at, walk.logical, 1), record, FORM.rounding)
+        ready = scales.prepared(x, scaled, scale, record, FORM)
+        if FORM.kind == "grid":
+            y = scales.scaled_back(formats.round_grid(ready, threshold, record, FORM), scale[2], record, FORM)
+        elif FORM.kind == "float":
+            y = formats.round_float(ready, threshold, record, FORM)
+            if FORM.rule != "none":
+                y = at_most(y * scale[2], number(record, "limit"))
+            if FORM.raises_least:
+                y = tl.where((y > 0) & (ready > 0), at_least(y, number(record, "least")), y)
+            y = with_sign_of(y, ready)
+        else:
+            y = scales.scaled_back(formats.round_table(ready, threshold, record, FORM)[1], scale[2], record, FORM)
+        memory.store_floats(target + there, y, inside)
+    if clipped is not None:
+        shifted = scaled + scale[3] if FORM.rule == "affine" else scaled
+        tl.store(clipped + there, (shifted < number(record, "clip_low")) | (shifted > number(record, "clip_high")), inside)
+
+
+@triton.jit(
+    do_not_specialize=["zero_points_at", "codes_at", "end", "second_row", "key"],
+    do_not_specialize_on_alignment=["ranges", "top", "key_at"],
+)
+def encode_kernel(
+    source: tl.tensor,
+    data: tl.tensor,
+    lost: tl.tensor,
+    zero_points_at: tl.int64,
+    codes_at: tl.int64,
+    end: tl.int64,
+    record: tl.tensor,
+    ranges: tl.tensor,
+    second_row: tl.tensor,
+    top: tl.tensor,
+    key: tl.int64,
+    key_at: tl.tensor,
+    walk: tl.tuple,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """Programs that share a group all write its scale, the same bits each."""
+    at = memory.coordinates(walk, TILE)
+    inside, index, bits = memory.inside(at, walk, TILE.vector), memory.place(at, walk.logical, 1), integer(record, "bits")
+    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), inside)
+    tensor_scale = scales.tensor_scale_of(top, record, FORM.rule)
+    scale = scales.scale_of(x, at, ranges, second_row, tensor_scale, record, walk, TILE, FORM.rule)
+    ready = scales.prepared(x, scales.scaled_up(x, scale, FORM), scale, record, FORM)
+    threshold = thresholds(read_key(key, key_at), index, record, FORM.rounding)
+    codes, have_none = formats.codes_of(ready, threshold, record, FORM)
+    tl.store(lost, 1, tl.max((have_none & inside).to(tl.int32)) > 0)
+
+    group, exists = memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
+    if FORM.rule == "absmax" or FORM.rule == "affine":
+        tl.store(data.to(tl.pointer_type(tl.int32)) + group, scale[0], exists)
+    elif FORM.rule == "two_level":
+        tl.store(data.to(tl.pointer_type(tl.float32)), tensor_scale, tl.program_id(0) == 0)
+        tl.store(data + 4 + group, scale[0].to(tl.uint8), exists)
+    elif FORM.rule != "none":
+        tl.store(data + group, scale[0].to(tl.uint8), exists)
+    if FORM.rule == "affine":
+        codes += scale[3].to(tl.int32)
+        packing.scatter_codes(data, zero_points_at, scale[3].to(tl.int32), group, bits, exists)
+
+    if TILE.octets:
+        begun = memory.inside(memory.octet_starts(at), walk, TILE.vector)
+        packing.store_octets(data + codes_at, (end - codes_at).to(index.dtype), codes, index, bits, inside, begun)
+    else:
+        packing.scatter_codes(data, codes_at, codes, index, bits, inside)
+
+
+@triton.jit(do_not_specialize=["zero_points_at", "codes_at"], do_not_specialize_on_alignment=["data"])
+def decode_kernel(
+    data: tl.tensor,
+    target: tl.tensor,
+    zero_points_at: tl.int64,
+    codes_at: tl.int64,
+    record: tl.tensor,
+    walk: tl.tuple,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """The target is contiguous, so a value's place is its index."""
+    at = memory.coordinates(walk, TILE)
+    inside, index, bits = memory.inside(at, walk, TILE.vector), memory.place(at, walk.source, TILE.vector), integer(record, "bits")
+    group, exists = memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
+    down = number(record, "step")  # of no use without a scale, as `zero` is unless affine
+    zero = down
+    if FORM.rule == "absmax" or FORM.rule == "affine":
+        down = floats(tl.load(data.to(tl.pointer_type(tl.int32)) + group, exists, 0))
+    elif FORM.rule == "two_level":
+        tensor_scale = tl.load(data.to(tl.pointer_type(tl.float32)))
+        down = scales.down_of(tl.load(data + 4 + group, exists, 0).to(tl.int32), tensor_scale, FORM.rule)
+    elif FORM.rule != "none":
+        down = scales.down_of(tl.load(data + group, exists, 0).to(tl.int32), down, FORM.rule)
+    if FORM.rule == "affine":
+        zero = packing.load_codes(data + zero_points_at, group, bits, exists).to(tl.float32)
+    y = formats.values_of(packing.load_codes(data + codes_at, index, bits, inside), zero, record, FORM)
+    memory.store_floats(target + index, scales.scaled_back(y, down, record, FORM), inside)
+
+
+def _find_ranges(x: Tensor, grouping: Grouping, rule: str | None) -> Tensor:
+    programs, walk, tile, groups = plan(x.shape, x.stride(), x.itemsize, grouping)
+    ranges = zeros(2 * groups + 1, torch.float32, x.device)
+    rule = rule if rule in ("affine", "two_level") else "absmax"
+    launch(range_kernel, programs, x, ranges, groups, walk, tile, rule, warps=2)
+    return ranges
+
+
+def _prepare(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, packs: bool = False
+) -> tuple[Plan, tuple[Any, ...]]:
+    """The plan, and a kernel's arguments from `record` on. It runs the pass for the ranges, if one is needed."""
+    numbered, rule = element.rounding == "stochastic", element.scale_rule
+    launched = plan(x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=given is None)
+    ranges, second_row, top = None, 0, None
+    if given is not None:
+        ranges = given.detach().float()
+        ranges = ranges if ranges.shape[1] == 1 or ranges.stride(1) == 1 else ranges.contiguous()
+        second_row, top = ranges.stride(0), ranges.amax() if rule == "two_level" else None
+    elif grouping is not None and not launched.tile.holds_groups:
+        ranges, second_row = _find_ranges(x, grouping, rule), launched.groups
+        top = ranges[-1] if rule == "two_level" else None
+    elif rule == "two_level":
+        top = _find_ranges(x, Grouping("tensor"), None)[1]
+    form, record = record_of(element.text, x.device)
+    return launched, (record, ranges, second_row, top, *key_arguments(key, x), launched.walk, launched.tile, form)
+
+
+def _round(x: Tensor, target: Tensor | None, clipped: Tensor | None, *coding: Any) -> None:
+    x = readable(x)
+    launched, arguments = _prepare(x, *coding)
+    launch(round_kernel, launched.programs, x, target, clipped, *arguments)
+
+
+def round_values(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
+) -> Tensor:
+    """The round trip."""
+    _round(x, y := torch.empty_like(x), None, element, key, grouping, given)
+    return y
+
+
+def overwrite(x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None) -> None:
+    """The round trip, in place. Only a tensor with gaps goes by way of another."""
+    if x.is_neg() or plan(x.shape, x.stride(), x.itemsize, None).walk.target is not None:
+        x.detach().copy_(round_values(x, element, key, grouping, given))
+    else:
+        _round(x, x, None, element, key, grouping, given)
+        torch.autograd.graph.increment_version(x)
+
+
+def round_and_find_clipped(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Both, from one pass."""
+    y, clipped = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+    _round(x, y, clipped, element, key, grouping, given)
+    return y, clipped
+
+
+def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
+    """A mask of the values out of range."""
+    _round(x, None, clipped := torch.empty_like(x, dtype=torch.bool), element, 0, grouping, given)
+    return clipped
+
+
+def _sections(element: Element, count: int, groups: int) -> tuple[int, int, int]:
+    """Where the zero points and the codes start, and where those end."""
+    tensor_scale, stored, zero_points, codes = element.section_bytes(count, groups)
+    return (start := tensor_scale + stored), start + zero_points, start + zero_points + codes
+
+
+def encode(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The packed bytes, and whether some value had no code."""
+    x = readable(x)
+    launched, arguments = _prepare(x, element, key, grouping, given, packs=True)
+    zero_points_at, codes_at, end = sections = _sections(element, x.numel(), launched.groups)
+    (padded, data), lost = word_padded(end, x), zeros(1, torch.bool, x.device)
+    if (scattered_to := codes_at if launched.tile.octets else end) > zero_points_at:
+        padded[zero_points_at:scattered_to].zero_()
+    launch(encode_kernel, launched.programs, x, padded, lost, *sections, *arguments)
+    return data, lost[0]
+
+
+def decode(
+    data: Tensor,
+    element: Element,
+    grouping: Grouping | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    out: Tensor | None,
+) -> Tensor:
+    """The values of packed bytes."""
+    programs, walk, tile, groups = plan(tuple(shape), None, dtype.itemsize, grouping)
+    (form, record), y = record_of(element.text, data.device), data.new_empty(shape, dtype=dtype)
+    starts = _sections(element, math.prod(shape), groups)[:2]
+    launch(decode_kernel, programs, aligned(data), y, *starts, record, walk, tile, form._replace(rounding="nearest"))
+    return y

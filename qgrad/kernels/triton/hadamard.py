@@ -1,0 +1,61 @@
+"""The random Hadamard transform, in registers."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.portable.hadamard import SIGNS_KEY
+from qgrad.kernels.triton import tiling
+from qgrad.kernels.triton.device import memory
+from qgrad.kernels.triton.device.random import random_words
+from qgrad.kernels.triton.runtime import launch, readable
+
+
+@triton.jit
+def hadamard_kernel(
+    source: tl.tensor,
+    target: tl.tensor,
+    walk: tl.tuple,
+    TILE: tl.constexpr,
+    AXIS: tl.constexpr,
+    STAGES: tl.constexpr,
+    GAIN: tl.constexpr,
+    KEY: tl.constexpr,
+) -> None:
+    """Runs of 2^STAGES values lie along the tile's AXIS."""
+    at = memory.coordinates(walk, TILE)
+    padded = memory.within_sizes(at, walk, TILE.vector, False)
+    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), memory.within_edges(padded, at, walk, TILE.vector))
+    is_negative = random_words(tl.full((), KEY, tl.int64), at[2 - AXIS]) >> 31 != 0
+    x = x * tl.where(is_negative, -GAIN, GAIN)
+    FASTER: tl.constexpr = 1 if AXIS == 2 else TILE.shape[2] if AXIS == 1 else TILE.shape[2] * TILE.shape[1]
+    for stage in tl.static_range(STAGES):
+        pairs = tl.reshape(x, (x.numel // (FASTER << (stage + 1)), 2, FASTER << stage))
+        a, b = tl.split(tl.permute(pairs, (0, 2, 1)))
+        x = tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 2, 1)), x.shape)
+    tl.store(target + memory.target_place(at, walk, TILE.vector), x, padded)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], width: int, axis: int) -> tuple[tiling.Plan, int, list[int]]:
+    """The launch, the tile's axis that runs lie along, and the shape of the result."""
+    padded = list(shape)
+    padded[axis] += -shape[axis] % width
+    dims, lengths = tiling.dimensions(shape, strides, tiling.contiguous_strides(padded), Grouping(width, axis), True)
+    dims = tiling.merged([dim._replace(logical=0) for dim in reversed(dims)])
+    launched = tiling.tiled(dims, lengths, tiling.TILE_VALUES if len(dims) > 1 else width, holds_groups=True)
+    group = launched.walk.group or (None,)
+    return launched, 2 - group.index(None), padded
+
+
+def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+    """Transform each run of `width` values along `axis`."""
+    x = readable(x)
+    (programs, walk, tile, _), along, shape = _plan(x.shape, x.stride(), width, axis)
+    y = x.new_empty(shape, dtype=torch.float32)
+    launch(hadamard_kernel, programs, x, y, walk, tile, along, width.bit_length() - 1, width**-0.5, SIGNS_KEY)
+    return y
