@@ -1,6 +1,8 @@
 """What the writers and the readers of a run's record agree on."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -13,6 +15,48 @@ INCIDENTAL = (
     "trainer.checkpoint_minutes",
     "trainer.workers",
 )
+
+
+@dataclass(frozen=True)
+class AddedKey:
+    """A config key that the runs of some earlier release lack.
+
+    Attributes:
+        section: The dotted path of the mapping that holds it, or a pattern: "trainer", "" for the root, "*" for any.
+        name: Its name there.
+        default: What such a run is taken to have. For a whole new section, a mapping.
+        kind: Only where the section has this `kind`, as one model, optimizer or codec has.
+    """
+
+    section: str
+    name: str
+    default: Any
+    kind: str | None = None
+
+    def belongs_in(self, path: str, node: Mapping[str, Any]) -> bool:
+        """Whether `node`, the mapping at `path`, is a place for this key."""
+        return self.kind in (None, node.get("kind")) and fnmatchcase(path, self.section)
+
+
+# Every key that a released choice has gained. tests/released fails until a new one is listed.
+ADDED_KEYS = (
+    AddedKey("trainer", "tf32", False),
+    AddedKey("trainer", "deterministic", True),
+)
+
+
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `config` with the `ADDED_KEYS` that it lacks, so that runs of different releases can be compared."""
+    return _filled(config, "")
+
+
+def _filled(node: Any, path: str) -> Any:
+    if isinstance(node, list):
+        return [_filled(item, f"{path}.{at}") for at, item in enumerate(node)]
+    if not isinstance(node, Mapping):
+        return node
+    lacking = {key.name: key.default for key in ADDED_KEYS if key.name not in node and key.belongs_in(path, node)}
+    return {name: _filled(child, f"{path}.{name}".lstrip(".")) for name, child in {**node, **lacking}.items()}
 
 
 def with_order(config: Mapping[str, Any]) -> dict[str, Any]:

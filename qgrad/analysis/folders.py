@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from qgrad.analysis.records import Record, Rows, Unreadable, check_version, checked_summary, flattened, parse_rows
+from qgrad.analysis.records import Record, Rows, Unreadable, check_version, checked_summary, flat_config, parse_rows
 from qgrad.errors import SettingError
 from qgrad.run_format import with_order
 
@@ -68,7 +68,7 @@ def _read(folder: str) -> Record:
         identity = _mapping(folder, "run.json", json.loads)
         check_version(identity, "run.json")
         record.id, record.name, record.group = (identity.get(key) for key in ("id", "name", "group"))
-        record.config = dict(flattened(with_order(_mapping(folder, "config.yaml", _parse_yaml))))
+        record.config = flat_config(with_order(_mapping(folder, "config.yaml", _parse_yaml)))
         record.summary = checked_summary(_mapping(folder, "summary.json", json.loads), "summary.json")
     except Unreadable as reason:
         record.give_up(reason)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qgrad.run_format import FORMAT_VERSION
+from qgrad.run_format import FORMAT_VERSION, with_defaults
 
 STATUSES = ("finished", "diverged", "failed", "interrupted", "unreadable")
 Rows = list[dict[str, Any]]
@@ -76,11 +76,15 @@ def checked_summary(summary: Mapping[str, Any], what: str) -> dict[str, Any]:
     return {key: value for key, value in summary.items() if key != "format_version"}
 
 
-def flattened(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. Lists become tuples, which pandas can group by."""
+def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys and their values, defaults for newer keys among them. Lists become tuples, which pandas can group."""
+    return dict(_flattened(with_defaults(config)))
+
+
+def _flattened(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", _frozen(value)
 

@@ -12,6 +12,7 @@ from qgrad import registry
 from qgrad.codecs.names import codec, optional_codec
 from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
+from qgrad.run_format import with_defaults
 
 ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", *GROUPS, *SECTIONS)
 
@@ -48,6 +49,8 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
         raise SettingError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     if not any(key.partition(".")[0] == "codecs" for key, _ in given):
         plain.pop("codecs", None)  # a run's record of its codecs, when its config.yaml is run again
+    # An earlier release's config may lack a root key. Within a section, what builds it has the defaults.
+    plain |= {key: value for key, value in with_defaults(plain).items() if key not in plain}
     check_keys(plain, ROOT_KEYS)
     for key in ROOT_KEYS:
         if key not in plain:

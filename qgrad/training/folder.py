@@ -17,7 +17,7 @@ import yaml
 from qgrad.errors import SettingError, within
 from qgrad.files import replacing
 from qgrad.kernels.backend import backend
-from qgrad.run_format import FORMAT_VERSION, INCIDENTAL
+from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
 from qgrad.training import ranks
 from qgrad.training.checkpoints import checkpoints_in, load_checkpoint
 from qgrad.training.logs import Logger, Row, Run
@@ -191,7 +191,8 @@ def _flattened(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], ignored: tuple[str, ...]) -> str:
-    old, new = dict(_flattened(stored)), dict(_flattened(yaml.safe_load(yaml.safe_dump(dict(given), sort_keys=False))))
+    as_stored = yaml.safe_load(yaml.safe_dump(dict(given), sort_keys=False))
+    old, new = (dict(_flattened(with_defaults(config))) for config in (stored, as_stored))
     keys = [key for key in old | new if key not in ignored and key.partition(".")[0] not in ignored]
     changed = [key for key in keys if old.get(key, "unset") != new.get(key, "unset")]
     shown = [f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here" for key in changed[:4]]

@@ -5,7 +5,7 @@ import pytest
 import wandb
 from wandb_server import StoredRun, serving
 
-from qgrad import SettingError
+from qgrad import SettingError, run_format
 from qgrad.analysis import aggregate, load_history, load_runs, load_sites
 
 
@@ -46,6 +46,16 @@ def test_a_sweep_reads_the_same_from_wandb_as_from_its_folders(server, cli):
     assert set(runs["order.rules"]) == {("z", "a")}
     with pytest.warns(UserWarning, match="counts once"):
         assert list(aggregate(load_runs([sweep.folder, "wandb:lab/qgrad"]))["runs"]) == [1, 1, 1]
+
+
+def test_a_key_that_an_older_run_lacks_takes_its_default(server, monkeypatch):
+    monkeypatch.setattr(run_format, "ADDED_KEYS", (run_format.AddedKey("trainer", "later", False),))
+    for number, later in enumerate([{}, {"later": False}, {"later": True}]):
+        run = stored(number)
+        run.config["trainer"] |= later
+        server.add("mixed", run)
+    table = aggregate(load_runs("wandb:lab/mixed"))
+    assert table[["trainer.later", "runs"]].to_numpy().tolist() == [[False, 2], [True, 1]]
 
 
 def test_every_page_of_runs_is_read(server):
