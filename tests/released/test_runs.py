@@ -1,0 +1,116 @@
+"""Run folders that the release wrote are skipped, resumed, taken as a start, and pooled with new runs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from released.v1.commands import FINISHED, INTERRUPTED, SMALL, SWEEP
+from released.v1.files import STORED
+from torch import nn
+
+import qgrad
+from qgrad.analysis import aggregate, load_history, load_runs, load_sites
+
+RUNS = STORED / "runs"
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def weights(path):
+    """The layers' weights in a model file or a checkpoint, as one vector."""
+    saved = torch.load(path, weights_only=True)
+    state = saved["state_dict" if "state_dict" in saved else "model"]
+    return torch.cat([x.flatten() for name, x in state.items() if name.endswith(".weight")])
+
+
+def test_every_file_is_read():
+    runs, history, sites = load_runs(RUNS), load_history(RUNS), load_sites(RUNS)
+    folders = [path.parent for path in RUNS.rglob("summary.json")]
+    assert len(runs) == len(folders) == 7
+    for folder in folders:
+        summary = json.loads((folder / "summary.json").read_text())
+        del summary["format_version"]
+        (run,) = runs[runs["location"] == str(folder)].to_dict("records")
+        assert {key: run[key] for key, value in summary.items() if value is not None}.items() <= summary.items()
+        assert list(history[history["run"] == run["run"]]["train/loss"]) == [row["train/loss"] for row in rows(folder)]
+        assert sum(sites["run"] == run["run"]) == len((folder / "sites.jsonl").read_text().splitlines())
+
+
+def test_a_finished_run_is_skipped(cli, old_run):
+    again = cli(*FINISHED, steps=None, folder=old_run("finished"))
+    assert again.status == 0 and "skipped" in again.out
+    assert contents(again.folder) == contents(RUNS / "finished")
+
+
+@pytest.mark.parametrize(("name", "checkpoint"), [("packed", "checkpoint.pt"), ("qat", "checkpoint_2.pt")])
+def test_an_interrupted_run_goes_on_to_its_end(cli, old_run, name, checkpoint):
+    cut, unbroken = RUNS / name, RUNS / f"{name}_unbroken"
+    resumed = cli(*INTERRUPTED[name], steps=None, folder=old_run(name))
+    assert (resumed.status, resumed.summary()["status"]) == (0, "finished"), resumed.err
+    assert "checkpoint at step" in resumed.out
+    assert load_runs(resumed.folder)["run"].item() == load_runs(cut)["run"].item()
+    assert resumed.rows()[: len(rows(cut))] == rows(cut)
+
+    for key in ("step", "epoch", "train/lr", "train/loss", "val/loss"):
+        now, then = ([row[key] for row in own if key in row] for own in (resumed.rows(), rows(unbroken)))
+        assert now == pytest.approx(then, rel=2e-3), key
+    summary = json.loads((unbroken / "summary.json").read_text())
+    for key in [key for key in summary if key.endswith(("/loss", "/orig_size"))]:
+        assert resumed.summary()[key] == pytest.approx(summary[key], rel=2e-3), key
+    # Another CPU tips a few roundings. Losing the optimizer's state would change the whole of the way that is left.
+    way_left = torch.dist(weights(cut / checkpoint), weights(unbroken / "model.pt"))
+    for file in unbroken.glob("model*.pt"):
+        assert torch.dist(weights(resumed.folder / file.name), weights(file)) < way_left / 10, file.name
+
+
+def test_a_finished_run_trains_for_longer_in_a_new_folder(cli, old_run):
+    source = old_run("finished")
+    longer = cli(*FINISHED, "trainer.epochs=3", f"trainer.resume={source}", steps=None)
+    assert (longer.status, longer.summary()["step"]) == (0, 12), longer.err
+    assert longer.rows()[: len(rows(source))] == rows(source)
+    assert longer.rows()[-1]["val/loss"] < rows(source)[-1]["val/loss"]
+
+
+def test_a_runs_model_is_the_start_of_another(cli, old_run):
+    source = old_run("finished")
+    run = cli(*SMALL, "method=ptq", f"method.checkpoint={source}")
+    assert run.status == 0, run.err
+    assert torch.equal(weights(run.folder / "model_float.pt"), weights(source / "model.pt"))
+
+
+def test_a_runs_config_runs_again(cli, old_run):
+    again = cli("--config-path", str(old_run("finished")), steps=None, logger=None)
+    assert (again.status, again.summary()["step"]) == (0, 8), again.err
+
+
+def test_a_runs_weight_files_hold_its_weights():
+    state = torch.load(RUNS / "finished/model.pt", weights_only=True)["state_dict"]
+    model = nn.ModuleDict({"fc1": nn.Linear(64, 6), "fc": nn.Linear(6, 10)})
+    qgrad.load_packed(model, RUNS / "finished/model.safetensors")
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    with np.load(RUNS / "finished/integers.npz") as arrays:
+        assert np.array_equal(arrays["fc.weight.codes"] * arrays["fc.weight.scale"], state["fc.weight"])
+
+
+def test_an_old_sweep_grows_and_its_seeds_are_pooled(cli, old_run):
+    sweep = cli("-m", "seed=0,1", *SWEEP, steps=None, folder=old_run("sweep"))
+    assert sweep.status == 0 and sweep.out.count("skipped") == 2, sweep.err
+    for job in "01":
+        assert contents(sweep.folder / job) == contents(RUNS / "sweep" / job)
+
+    runs = load_runs(sweep.folder)
+    table = aggregate(runs)
+    assert list(runs["seed"]) == [0, 0, 1, 1]
+    assert table[["label", "finished"]].to_numpy().tolist() == [["quantizer=fixed16", 2], ["quantizer=fp8", 2]]
+    assert table["val/loss"][0] == pytest.approx((sweep.summary("0")["val/loss"] + sweep.summary("2")["val/loss"]) / 2)
+
+    report = cli("report", str(sweep.folder))
+    assert report.status == 0 and (sweep.folder / "report.html").exists()
+    assert [report.out.count(label) for label in table["label"]] == [1, 1]
