@@ -140,18 +140,19 @@ def sums_kernel(
 
     is_last = spans > 0
     if SPAN == 1024:
-        own_row = program // spans
+        # Each level's partials and arrivals follow the last one's. `level` counts a row's partials so far.
+        own_row, level, first_spans = program // spans, 0 * program, spans
         while is_last & (spans > 1):
             parents, parent = (spans + 1023) // 1024, span // 1024
-            members, own = tl.minimum(spans - 1024 * parent, 1024), partials + own_row * spans * len(totals)
+            members, own = tl.minimum(spans - 1024 * parent, 1024), (level * rows + own_row * spans) * len(totals)
             for kind in tl.static_range(len(totals)):
-                tl.store(own + kind * spans + span + tl.arange(0, 1), totals[kind])
+                tl.store(partials + own + kind * spans + span + tl.arange(0, 1), totals[kind])
             tl.debug_barrier()
-            is_last = tl.atomic_add(arrivals + own_row * parents + parent, 1, sem="acq_rel") == members - 1
+            counter = arrivals + (level + spans - first_spans) * rows + own_row * parents + parent
+            is_last = tl.atomic_add(counter, 1, sem="acq_rel") == members - 1
             if is_last:
-                totals = _fold_spans(own + 1024 * parent, spans, members, len(totals))
-            partials, arrivals = partials + rows * spans * len(totals), arrivals + rows * parents
-            spans, span = parents, parent
+                totals = _fold_spans(partials + own + 1024 * parent, spans, members, len(totals))
+            level, spans, span = level + spans, parents, parent
     if is_last:
         _finish(totals, results + row, row < rows, factor, SUMS.purpose)
 
@@ -191,7 +192,7 @@ def _sums(
     arrivals = zeros(max(rows * sum(levels[1:]), 1), torch.int32, x.device)
     sums = Sums(purpose, sample is not None, SUM_SPAN // span, span.bit_length() - 1, wide)
     programs, sizes = -(-rows // sums.rows) * levels[0], (rows, length, x.numel(), factor)
-    launch(sums_kernel, programs, x, *beside, results, partials, arrivals, *sizes, walk, sums, warps=2)
+    launch(sums_kernel, programs, x, *beside, results, partials, arrivals, *sizes, walk, sums, warps=4 if purpose == "tally" else 2)
     return results
 
 

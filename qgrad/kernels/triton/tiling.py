@@ -131,7 +131,7 @@ def merged(dims: Sequence[Dimension]) -> list[Dimension]:
             joined[-1] = joined[-1]._replace(size=joined[-1].size * dim.size)
         else:
             joined.append(dim)
-    return joined or [Dimension(1, 1, 1, 1, 0)]
+    return joined or [Dimension(1, 0, 0, 0, 0)]
 
 
 def walk_of(dims: Sequence[Dimension], lengths: Sequence[int], counts: Sequence[int], sizes: Strides) -> Walk:
