@@ -37,9 +37,9 @@ def _load(name: str) -> ModuleType | None:
     return native
 
 
-def backend() -> str:
-    """Which kernels take plain CPU tensors: "native" or "portable"."""
-    return "portable" if _native is None else "native"
+def backend(device: torch.device | str | None = None) -> str:
+    """Which kernels take plain tensors on `device`, by default the CPU: "native" or "portable"."""
+    return "native" if _native is not None and torch.device(device or "cpu").type == "cpu" else "portable"
 
 
 @contextmanager
