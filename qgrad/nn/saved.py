@@ -34,6 +34,8 @@ _EXACT = [
         re.compile("$^"),
     ),
 ]
+# Where max pooling's gradient follows the saved indices. MPS, for one, looks for the maxima again in the input.
+_POOLS_BY_INDICES = ("cpu", "cuda", "xpu")
 # What makes a layer's weight out of a parameter.
 _FROM_PARAMETER = re.compile(r"ToCopy|T|Transpose|Permute|View|UnsafeView|Expand|Clone|Split\w*|WeightNorm\w*")
 
@@ -58,6 +60,7 @@ class _Slot:
     def __init__(self, x: Tensor) -> None:
         self.form: forms.Form = forms.AsIs(x)
         self.shape, self.requires_grad = None if x.is_nested else x.shape, x.requires_grad
+        self.device = x.device
 
 
 class compress_saved(TorchFunctionMode):
@@ -86,6 +89,7 @@ class compress_saved(TorchFunctionMode):
         self._seen: dict[tuple[Any, ...], dict[str, weakref.ref[forms.Form]]] = {}
         self._exits: ExitStack | None = None
         self._key = 0
+        self._asked_for: list[_Slot] | None = None
 
     def __enter__(self) -> Self:
         if self._exits is not None:
@@ -94,7 +98,7 @@ class compress_saved(TorchFunctionMode):
         if self.codec is not None and getattr(self.codec, "rounding", "stochastic") == "stochastic":
             self._key = draw_key()
         self._exits = ExitStack()
-        self._exits.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
+        self._exits.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
@@ -131,19 +135,32 @@ class compress_saved(TorchFunctionMode):
                     self._settle(slot, "lossy" if x.requires_grad and x.dim() > 1 else "exact")
             return slot
 
+    def _unpack(self, slot: _Slot) -> Tensor:
+        if self._asked_for is not None:
+            self._asked_for.append(slot)
+            return torch.empty(0)
+        x = slot.form.restore()
+        # The form may have come from another view.
+        return x if slot.shape is None or x.shape == slot.shape else x.view(slot.shape)
+
+    def _slots_of(self, node: Any, name: str) -> list[Any]:
+        """What the hooks made of the tensor, or the tensors, that `node` saved under `name`."""
+        if hasattr(torch._C._autograd.SavedTensor, "data"):
+            raws = getattr(node, f"_raw_saved_{name}")
+            return [raw.data for raw in (raws if isinstance(raws, tuple) else [raws])]
+        asked_for: list[_Slot] = []
+        self._asked_for = asked_for  # torch 2.9 shows a slot only to the hook that unpacks it
+        try:
+            getattr(node, "saved_tensors" if name == "tensors" and hasattr(node, "apply") else f"_saved_{name}")
+        finally:
+            self._asked_for = None
+        return asked_for
+
     def _settle_all(self, pending: list[_Slot], results: Any, first_node: int) -> None:
         waiting = set(pending)
-        for node in _new_nodes(results, first_node):
-            saved = {
-                name.removeprefix("_raw_saved_"): getattr(node, name)
-                for name in dir(node)
-                if name.startswith("_raw_saved_")
-            }
-            slots = [
-                (name, raw.data)
-                for name, raws in saved.items()
-                for raw in (raws if isinstance(raws, tuple) else [raws])
-            ]
+        for node in _new_nodes(results, first_node) if self.codec is not None else ():  # counting needs no nodes
+            names = [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+            slots = [(name, slot) for name in names for slot in self._slots_of(node, name)]
             for name, slot in slots:
                 if isinstance(slot, _Slot) and slot in waiting:
                     waiting.remove(slot)
@@ -172,21 +189,16 @@ class compress_saved(TorchFunctionMode):
 
     def _make(self, x: Tensor, need: str, make: Callable[[Tensor], forms.Form | None] | None) -> forms.Form | None:
         assert self.codec is not None
+        if x.dtype not in (*DTYPES, *forms.INTEGER_DTYPES):
+            return None
         if make is not None and (form := make(x)) is not None:
             return form
-        if not x.is_floating_point() and not x.is_complex():
+        if x.dtype in forms.INTEGER_DTYPES:
             return forms.pack_integers(x)
-        if need != "lossy" or x.dtype not in DTYPES or x.numel() < 2:
+        if need != "lossy" or x.numel() < 2:
             return None
         self._key += 1
         return forms.Coded(x, self.codec, self._key)
-
-
-def _unpack(slot: _Slot) -> Tensor:
-    x = slot.form.restore()
-    return (
-        x if slot.shape is None or x.shape == slot.shape else x.view(slot.shape)
-    )  # the form may have come from another view
 
 
 def _without_casts(slots: list[_Slot], arguments: Any) -> list[_Slot]:
@@ -221,7 +233,9 @@ def _need(node: Any, saved_as: str, slot: _Slot, slots: dict[str, Any]) -> tuple
         return f"between {low} and {high}", lambda x: forms.Mask((x > low) & (x < high), low, (low + high) / 2, x.dtype)
     if re.fullmatch(r"(Adaptive)?(Max|Avg)Pool\d[dD](WithIndices)?", name):
         if saved_as == "self":
-            return "shape", forms.ShapeOnly
+            # A node that saves nothing else has no indices to follow.
+            by_indices = len(slots) > 1 and slot.device.type in _POOLS_BY_INDICES
+            return ("shape", forms.ShapeOnly) if "Avg" in name or by_indices else ("exact",)
         if name.startswith("Max") and isinstance(slots.get("self"), _Slot):
             window = [getattr(node, f"_saved_{part}") for part in ("kernel_size", "stride", "padding", "dilation")]
             return "windows", lambda x: forms.WindowIndices(x, slots["self"].shape[-int(name[7]) :], *window)

@@ -11,6 +11,10 @@ from qgrad.kernels.backend import pick
 from qgrad.metrics import meter
 from qgrad.metrics.site import Site
 
+INTEGER_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+"""torch has few kernels for the wider unsigned ones, such as the uint64 that flash attention saves."""
+_WORTH_A_WAIT = 2**20  # values
+
 
 class Form:
     """Holds `nbytes`, and gives back a tensor that serves the node as well as the original."""
@@ -89,7 +93,10 @@ class Integers(Form):
 
 
 def pack_integers(x: Tensor) -> Form | None:
-    """An exact form of a tensor of bools or integers, if there is a smaller one."""
+    """An exact form of a tensor of `INTEGER_DTYPES`, if there is a smaller one that is worth finding."""
+    # Finding the range waits for an accelerator. Bytes there are workspaces, such as cuDNN's, which use all 8 bits.
+    if not x.is_cpu and x.dtype is not torch.bool and (x.numel() < _WORTH_A_WAIT or x.element_size() == 1):
+        return None
     low, high = (0, 1) if x.dtype is torch.bool else map(int, x.aminmax())
     return Integers(x, low, high) if (high - low).bit_length() < min(8 * x.element_size(), 32) else None
 
