@@ -55,9 +55,10 @@ def calibrate(
         raise SettingError("calibrate needs at least one batch.")
     modes = {module: module.training for module in model.modules()}
     before = [(q, q.observer, q.observer and (dict(q.observer._buffers), q.observer.frozen)) for q in chosen]
+    device = _device_of(model)
     try:
         for quantizer in chosen:
-            _begin(quantizer, observer)
+            _begin(quantizer, observer, device)
         model.eval()
         with torch.no_grad():
             for batch in itertools.chain(first, batches):
@@ -79,10 +80,15 @@ def calibrate(
     return model
 
 
-def _begin(quantizer: Any, observer: ObserverLike) -> None:
+def _device_of(model: nn.Module) -> torch.device | None:
+    return next((parameter.device for parameter in model.parameters()), None)
+
+
+def _begin(quantizer: Any, observer: ObserverLike, device: torch.device | None) -> None:
     if quantizer.observer is None or quantizer.observer.is_provisional:
         quantizer.set_observer(observer)
         quantizer.observer.is_provisional = True
+        quantizer.observer.to(device)  # even if no batch reaches this site
     quantizer.observer.reset()
     quantizer.calibrating = True
 
@@ -93,7 +99,7 @@ def _finish(quantizer: Any) -> None:
 
 
 def _runner(model: nn.Module) -> Callable[[Any], object]:
-    device = next((parameter.device for parameter in model.parameters()), None)
+    device = _device_of(model)
 
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, Tensor) else value

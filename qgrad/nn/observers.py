@@ -25,6 +25,7 @@ class Observer(nn.Module):
 
     reach: Tensor | None
     counts: Tensor | None
+    _last_read: tuple[Tensor, int, list[Any]] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,6 +53,31 @@ class Observer(nn.Module):
     def current_reach(self) -> Tensor | None:
         """The reach to code with; None until something has been observed."""
         return self.reach
+
+    def listed_reach(self) -> list[Any]:
+        """`reach` as Python's numbers. An accelerator is asked again only when it has changed."""
+        reach, last = self.reach, self._last_read
+        assert reach is not None
+        if reach.is_cpu or reach.is_inference():  # the latter counts no changes
+            return reach.tolist()
+        if last is None or last[0] is not reach or last[1] != reach._version:
+            last = self._last_read = reach, reach._version, reach.tolist()
+        return last[2]
+
+    def follow(self, device: torch.device) -> None:
+        """Move to `device`. One that was made or loaded after its model moved learns the place only from a tensor."""
+        for tensor in (*self._buffers.values(), *self._parameters.values()):
+            if tensor is not None and tensor.device != device:
+                self._move_to(device)
+                return
+
+    @torch._disable_dynamo
+    def _move_to(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.to(device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_last_read"}
 
     def freeze(self) -> None:
         """Keep the present range for good."""
@@ -81,6 +107,8 @@ class Observer(nn.Module):
     def load(self, saved: dict[str, Tensor], device: torch.device | None) -> None:
         """Take over a saved state, whose shapes a fresh observer cannot know."""
         self.frozen = bool(saved.pop("frozen", True))
+        if device is None:
+            device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
         for name in self._buffers:
             setattr(self, name, saved.pop(name).to(device, copy=True) if name in saved else None)
 
@@ -144,7 +172,8 @@ class Percentile(_Histogram):
         at = (beyond > tail).sum(2, keepdim=True)
         share = ((tail - beyond.gather(2, at)) / counts.gather(2, at).clamp(min=1)).clamp(max=1)
         edges = bin_edges().double()
-        self.reach = torch.minimum(edges[at + 1].lerp(edges[at], share).squeeze(2).to(self.extremes), self.extremes)
+        reach = edges[at + 1].lerp(edges[at], share).squeeze(2).float()  # MPS has no float64
+        self.reach = torch.minimum(reach.to(self.extremes), self.extremes)
 
 
 @register("observer", "histogram")

@@ -103,6 +103,7 @@ class Quantizer(nn.Module):
             self.fired = True
         step = None
         if self.observer is not None:
+            self.observer.follow(x.device)
             if self.calibrating or (self.training and not self.observer.frozen):
                 self.watch(x, axes)
             if self.calibrating and self.role not in PARAMETER_ROLES:
@@ -200,7 +201,7 @@ class Quantizer(nn.Module):
                 or isinstance(self.observer, LearnedScale)
             ):
                 return None
-            reach = self.observer.reach.tolist()
+            reach = self.observer.listed_reach()
         codecs = self.forward_codec, self.backward_codec
         along = [(self.axis_for(codec, axes) or 0) % max(dims, 1) for codec in codecs if codec and codec.grouping]
         return *codecs, *along, self.zero_clipped_grad, self.tag, reach
