@@ -18,6 +18,7 @@ from qgrad.nn.quantizer import Quantizer
 from qgrad.nn.recipes import Matmuls
 from qgrad.nn.rewrite import Changes
 from qgrad.nn.selection import Layer, assign_rules, layers_of
+from qgrad.nn.tf32 import exposure_of
 
 Plan = dict[Layer, dict[str, Any] | nn.Module]
 """Per layer, its quantizers and its `LayerMatmuls` by slot, or the module that it has converted itself to."""
@@ -209,6 +210,7 @@ def _swap_class(module: Any, quantizers: dict[str, Quantizer], device: torch.dev
     device = next((parameter.device for parameter in module.parameters()), device)
     module.__class__ = quantized_class(type(module))
     vars(module).update(quantizers=nn.ModuleDict(quantizers).train(module.training).to(device), is_nested=is_nested)
+    module.tf32_exposure = exposure_of(module, quantizers)
     for name, quantizer in quantizers.items():
         if name != MATMULS and quantizer.parameter_name and isinstance(quantizer.observer, LearnedScale):
             quantizer.watch(getattr(module, name), module.weight_axes(getattr(module, name)))  # to give it its shape
@@ -222,6 +224,7 @@ def detach(model: nn.Module, changes: Changes) -> None:
         remove_hooks(module, keep_children_running)
         if isinstance(module, QuantizedLayer):
             del vars(module)["quantizers"], vars(module)["is_nested"]
+            vars(module).pop("tf32_exposure", None)
             module.__class__ = module.float_class  # type: ignore[assignment]
 
 

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qgrad.codecs.stored import checksum
 from qgrad.errors import SettingError
 from qgrad.metrics.site import Site
+from qgrad.nn import tf32
 from qgrad.nn.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.nested import map_floats
 from qgrad.nn.quantizer import PARAMETER_ROLES
@@ -49,6 +50,9 @@ class QuantizedLayer(nn.Module):
 
     is_nested: bool
     """Whether a module around this one quantizes its output too."""
+
+    tf32_exposure: tf32.Exposure | None = None
+    """What TF32 would disturb in this layer."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -103,6 +107,8 @@ class QuantizedLayer(nn.Module):
                 f"The layer '{matmuls.path}' has a forward of its own that multiplies in float, so matmuls and "
                 "accumulate cannot reach it. Have it call super().forward, or leave it out with an earlier rule."
             )
+        if self.tf32_exposure is not None:
+            tf32.check_result(result, self.tf32_exposure, matmuls is not None)
         return self.code_output(result) if "output" in self.quantizers else result
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:

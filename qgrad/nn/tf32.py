@@ -1,0 +1,83 @@
+"""Warns where TF32, which keeps 11 of float32's 24 significant bits, would disturb a layer's codecs."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.codecs import Codebook, Codec, FixedPoint, Integer, Minifloat
+from qgrad.nn.matmuls import MATMULS
+
+_TF32_BITS = 11
+_OLD_SWITCHES = {"conv": "cudnn", "rnn": "cudnn", "matmul": "cuda.matmul"}
+_NEW_SWITCHES = {"conv": "cudnn.conv", "rnn": "cudnn.rnn", "matmul": "cuda.matmul"}
+
+Exposure = tuple[str, str]
+"""The kind of a layer's products (conv, rnn or matmul), and what TF32 would disturb in them."""
+
+_told: set[str] = set()
+"""The kinds of product that this process has warned of."""
+
+
+def exposure_of(layer: Any, quantizers: Mapping[str, Any]) -> Exposure | None:
+    """What TF32 would disturb in a layer with these `quantizers`, if anything."""
+    if (matmuls := quantizers.get(MATMULS)) is not None:
+        # Its convolutions are matmuls too. A narrow accumulator forms its own products, but not a Hadamard transform's.
+        uses_torch = matmuls.accumulator is None or any("hadamard" in site.options for site in matmuls.children())
+        return ("matmul", f"the matmuls of '{matmuls.path}'") if uses_torch else None
+    kind = _kind_of_product(layer)
+    for quantizer in quantizers.values():
+        for codec in (quantizer.forward_codec, quantizer.backward_codec):
+            if kind is not None and _significant_bits(codec) > _TF32_BITS:
+                return kind, f"{codec} in '{quantizer.path}', which resolves {_significant_bits(codec)}"
+    return None
+
+
+def _kind_of_product(layer: Any) -> str | None:
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        return "conv"
+    if isinstance(layer, nn.RNNBase):
+        return "rnn"
+    return "matmul" if layer.takes_matmuls or isinstance(layer, nn.RNNCellBase | nn.Bilinear) else None
+
+
+def _significant_bits(codec: Codec | None) -> int:
+    """Those of its finest value; 0 if that is not known."""
+    if isinstance(codec, Minifloat):
+        return codec.man_bits + 1
+    if isinstance(codec, FixedPoint | Integer):
+        return codec.bits - codec.signed
+    return codec.bits if isinstance(codec, Codebook) else 0
+
+
+def check_result(result: Any, exposure: Exposure, has_matmuls: bool) -> None:
+    """Warn if an exposed layer has just computed `result` in TF32."""
+    while isinstance(result, tuple) and result:
+        result = result[0]
+    # Layers with `matmuls` multiply in float32 even in a 16-bit model, or under autocast.
+    if isinstance(result, Tensor) and result.is_cuda and result.dtype.itemsize in ((2, 4) if has_matmuls else (4,)):
+        _warn_once(*exposure, result.device.index)
+
+
+def _warn_once(kind: str, disturbed: str, gpu: int) -> None:
+    if kind in _told:
+        return
+    backends: Any = torch.backends
+    if getattr(backends.cuda if kind == "matmul" else backends.cudnn, kind).fp32_precision != "tf32":
+        return
+    card = torch.cuda.get_device_properties(gpu)
+    if card.gcnArchName.startswith(("gfx94", "gfx95")) if torch.version.hip else card.major >= 8:
+        _told.add(kind)
+        warnings.warn(
+            f"This GPU multiplies float32 in TF32, which keeps {_TF32_BITS} significant bits and so disturbs "
+            f"{disturbed}. Set torch.backends.{_OLD_SWITCHES[kind]}.allow_tf32 = False or, if you use torch's newer "
+            f'switches, torch.backends.{_NEW_SWITCHES[kind]}.fp32_precision = "ieee". On the command line, that is '
+            "trainer.tf32=false.",
+            stacklevel=1,
+        )
+
+
+# What torch.compiler.assume_constant_result does, without its slow import: the compiler calls this while it traces.
+vars(_warn_once)["_dynamo_marked_constant"] = True
