@@ -12,6 +12,7 @@ from qgrad.nn.policy import Policy, Rule
 from qgrad.nn.quantizer import Quantizer
 from qgrad.nn.recipes import Matmuls, Operand
 from qgrad.nn.saved import compress_saved
+from qgrad.nn.shared_histories import reduce_histories
 from qgrad.nn.weight_files import export_integers, load_packed, save_packed
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "qat",
     "quantize_model",
     "recover",
+    "reduce_histories",
     "register_layer",
     "save_packed",
     "set_policy",

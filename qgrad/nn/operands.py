@@ -27,6 +27,8 @@ class History(nn.Module):
     maxima: Tensor
     latest: Tensor
     ended: Tensor
+    has_run_alone = False
+    """Whether a step has begun on this rank since the ranks last reduced their maxima."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -36,6 +38,7 @@ class History(nn.Module):
 
     def begin_step(self) -> None:
         """File the maximum of the last step, if that has ended."""
+        self.has_run_alone = True
         shifted = torch.cat([self.latest[None], self.maxima[:-1]])
         self.maxima.copy_(torch.where(self.ended & (self.latest > 0), shifted, self.maxima))
         self.latest.masked_fill_(self.ended, 0)
