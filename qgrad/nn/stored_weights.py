@@ -15,6 +15,7 @@ from qgrad.codecs.stored import is_stored
 from qgrad.errors import SettingError, within
 from qgrad.nn.attached import QuantizedLayer
 from qgrad.nn.selection import layers_of
+from qgrad.sizes import whole_bytes
 
 Weights = CodecLike | Optimizer | None
 
@@ -39,9 +40,9 @@ class Storage:
             else parameter.detach()
         )
 
-    def nbytes(self, parameter: Tensor) -> int:
-        """The size of the packed form."""
-        return (int(self.codec.size_bits(self._values(parameter), self.axis)) + 7) // 8
+    def nbytes(self, parameter: Tensor) -> int | Tensor:
+        """The size of the packed form; a tensor if it depends on the data."""
+        return whole_bytes(self.codec.size_bits(self._values(parameter), self.axis))
 
     def encode(self, name: str, parameter: Tensor) -> Packed:
         """The packed form. Weights that are on the grid already are not rounded at random again."""
@@ -100,7 +101,7 @@ def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, aliases
 
 
-def weights_footprint(model: nn.Module, weights: Weights = None) -> int:
+def weights_footprint(model: nn.Module, weights: Weights = None) -> int | Tensor:
     """The bytes of the whole `state_dict` when packed, with tensors that have no codec at full width."""
     stored = storages(model, weights)
     tensors = {id(x): x for x in model.state_dict(keep_vars=True).values() if isinstance(x, Tensor)}.values()

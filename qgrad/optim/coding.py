@@ -10,6 +10,7 @@ from qgrad.metrics.site import Site
 from qgrad.optim.held import Held
 from qgrad.optim.plan import Coding
 from qgrad.sharding import is_sharded, sharded_like, whole
+from qgrad.sizes import whole_bytes
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ def _as_coded(x: Tensor, coding: Coding) -> Tensor:
     return x.reshape(-1) if coding.axis is None and coding.codec.grouping == "block" and x.dim() != 1 else x
 
 
-def packed_bytes(x: Tensor, coding: Coding) -> int:
-    """The size of the dense `x` in packed form."""
+def packed_bytes(x: Tensor, coding: Coding) -> int | Tensor:
+    """The size of the dense `x` in packed form; a tensor if it depends on the data."""
     x = whole(x)
     values = _as_coded(torch.view_as_real(x) if x.is_complex() else x, coding)
-    return (int(coding.codec.size_bits(values, coding.axis)) + 7) // 8
+    return whole_bytes(coding.codec.size_bits(values, coding.axis))

@@ -30,9 +30,9 @@ def held_bytes(optimizer: Optimizer, stepper: Stepper) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def footprint_bytes(optimizer: Optimizer, stepper: Stepper) -> int:
+def footprint_bytes(optimizer: Optimizer, stepper: Stepper) -> int | Tensor:
     """What the same tensors need when packed, with those that have no codec at full width."""
-    total = 0
+    total: int | Tensor = 0
     for member in stepper.planner.members(optimizer):
         state = optimizer.state.get(member.parameter, {})
         codecs = stepper.inventory.codecs(member, state)

@@ -53,9 +53,13 @@ class LossScaler:
             (loss * self.scale).backward()
         self._overflows += flags
 
-    def step(self) -> bool:
-        """Take the place of `optimizer.step()`. Returns whether the step was taken."""
-        if self.dynamic and self._overflowed():
+    def step(self, *, overflowed: bool | None = None) -> bool:
+        """Take the place of `optimizer.step()`. Returns whether the step was taken.
+
+        Args:
+            overflowed: What `find_overflow` gave, if you have read it along with other figures, to wait only once.
+        """
+        if self.dynamic and (self.find_overflow() if overflowed is None else overflowed):
             self.scale, self._good_steps = max(self.scale / 2, 2.0**-24), 0
             self.skipped_steps += 1
             return False
@@ -70,7 +74,8 @@ class LossScaler:
             self.scale, self._good_steps = min(self.scale * 2, 2.0**64), 0
         return True
 
-    def _overflowed(self) -> bool:
+    def find_overflow(self) -> Tensor | bool:
+        """Whether a dynamic scaler must skip this step, as a flag on the device. Every rank asks, once a step."""
         gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         flags = self._overflows + [~(g._values() if g.is_sparse else local(g)).isfinite().all() for g in gradients]
         self._overflows = []
@@ -79,7 +84,7 @@ class LossScaler:
         found = torch.stack([flag.to(flags[0].device) for flag in flags]).any().int()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.all_reduce(found)  # saturation is local, and all ranks must skip alike
-        return bool(found)
+        return found.bool()
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs."""

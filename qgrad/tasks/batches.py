@@ -68,7 +68,13 @@ def fingerprint(split: Dataset[Any], sample: int = 64) -> str:
 
 def moved(inputs: Inputs, device: torch.device) -> Inputs:
     """`inputs` on `device`."""
-    return inputs.to(device) if isinstance(inputs, Tensor) else {name: x.to(device) for name, x in inputs.items()}
+    return sent(inputs, device) if isinstance(inputs, Tensor) else {name: sent(x, device) for name, x in inputs.items()}
+
+
+def sent(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`, without waiting for it where that is safe."""
+    # MPS may read the source after it has been freed, and the CPU would read the copy before it has arrived.
+    return x.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:

@@ -14,13 +14,16 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from qgrad.codecs import Codec
 from qgrad.errors import SettingError
 from qgrad.nn import compress_saved
-from qgrad.nn.observers import LearnedScale
+from qgrad.nn.observers import LearnedScale, Observer
+from qgrad.nn.shared_histories import reduce_with_gradients
 from qgrad.optim import LossScaler
 from qgrad.optim.exchange import GradientExchange
 from qgrad.tasks.batches import Batch, call
 from qgrad.tasks.objectives import Objective, training_loss
 from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
+from qgrad.training.devices import read_together
+from qgrad.training.memory import memory_figures
 from qgrad.training.settings import TrainerSettings
 
 
@@ -55,7 +58,9 @@ class Learner:
 
     def __init__(self, phase: Phase, objective: Objective, settings: TrainerSettings, seed: int) -> None:
         self.phase, self._objective, self._settings = phase, objective, settings
-        self.steps = self.saved_bytes = 0
+        self.steps = self._saved_bytes = 0
+        self.sizes: dict[str, int] = {}
+        """The `footprint/` and `memory/` figures of the last measured step."""
         self.average = WeightAverage(phase.model, settings.average_decay)
         self._figures: dict[str, float] = {}
         self._scaler: LossScaler | None = None
@@ -72,6 +77,9 @@ class Learner:
                 )
             # This also keeps the buckets as they are, and with them the order of sums when a run is resumed.
             self._eager = DistributedDataParallel(phase.model, find_unused_parameters=True)
+            reduce_with_gradients(self._eager)  # even a float model, since a later policy may bring histories
+            # Frozen ranges are alike from here on. Written anew each step, they would be read back each step.
+            self._eager.parameters_to_ignore |= _frozen_ranges(phase.model)
             # A sum: each rank's loss is its share of the whole, so a backward codec sees what it would in one process.
             self._exchange = GradientExchange(
                 self._eager, phase.exchange.codec, phase.exchange.error_feedback, average=False, seed=seed
@@ -84,8 +92,12 @@ class Learner:
             )
 
     def step(self, batches: Iterable[Batch], count: int, examples: int, is_measured: bool) -> float:
-        """Learn from `count` batches, this rank's part of `examples`. Returns its part of their mean loss."""
-        phase, total = self.phase, 0.0
+        """Learn from `count` batches, this rank's part of `examples`. Returns its part of their mean loss.
+
+        It waits for the device once: at the end or, under a dynamic loss scale, before the update.
+        """
+        phase, shares = self.phase, []
+        unread: dict[int | str, Any] = {}  # each batch's loss by its number, and other figures by name
         self.steps += 1
         phase.optimizer.zero_grad()
         if self._exchange is not None and self._scaler is not None:
@@ -95,23 +107,36 @@ class Learner:
             ranks.share_buffers(phase.model)
         for number, batch in enumerate(batches, 1):
             with self._eager.no_sync() if self._exchange is not None and number < count else nullcontext():
-                total += self._backward(batch, examples, is_measured)
+                shares.append(len(batch[1]) / examples)
+                unread[number] = self._backward(batch, shares[-1], is_measured)
         self._figures = {"train/lr": float(phase.optimizer.param_groups[0].get("lr") or 0)}
         if is_measured or self._settings.clip_norm is not None:
-            self._clip(is_measured)
-        (self._scaler or phase.optimizer).step()
+            norm = self._clip()
+            unread |= {"train/grad_norm": norm} if is_measured else {}
+        if self._scaler is not None and self._scaler.dynamic:
+            unread = read_together(unread | {"overflowed": self._scaler.find_overflow()})
+            self._scaler.step(overflowed=unread["overflowed"])
+        else:
+            (self._scaler or phase.optimizer).step()
         if phase.scheduler is not None:
             vars(phase.optimizer)["_opt_called"] = True  # or torch warns when the loss scaler skips the first step
             phase.scheduler.step()
+        sizes = memory_figures(phase.model, phase.optimizer) if is_measured else {}
+        read = read_together(unread | sizes)
+        if is_measured:
+            self._figures["train/grad_norm"] = read["train/grad_norm"]
+            self.sizes = {key: read[key] for key in sizes} | {"footprint/saved_bytes": self._saved_bytes}
+        total = 0.0
+        for number, share in enumerate(shares, 1):  # `sum` rounds otherwise from Python 3.12 on
+            total += read[number] * share
         return total
 
-    def _backward(self, batch: Batch, examples: int, is_measured: bool) -> float:
+    def _backward(self, batch: Batch, share: float, is_measured: bool) -> Tensor:
         (inputs, targets), phase = batch, self.phase
         with compress_saved(phase.saved) if phase.saved is not None or is_measured else nullcontext() as saved:
             output = call(self._eager if is_measured else self._compiled, inputs)
             loss = training_loss(self._objective, output, targets)
-        self.saved_bytes = saved.held_bytes if saved is not None else 0
-        share = len(targets) / examples
+        self._saved_bytes = saved.held_bytes if saved is not None else 0
         weight = len(targets) if self._settings.reduction == "sum" else share
         coded = loss if weight == 1 else loss * weight
         coded = coded if phase.code_loss is None else phase.code_loss(coded)
@@ -119,17 +144,17 @@ class Learner:
             coded.backward()
         else:
             self._scaler.backward(coded)
-        return loss.item() * share
+        return loss.detach()
 
-    def _clip(self, is_measured: bool) -> None:
+    def _clip(self) -> Tensor:
+        """Returns the norm before clipping."""
         scale, limit = 1.0 if self._scaler is None else self._scaler.scale, self._settings.clip_norm
         parameters = [parameter for parameter in self.phase.model.parameters() if parameter.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]) / scale
         if limit is not None:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
-        if is_measured:
-            self._figures["train/grad_norm"] = norm.item()
+        return norm
 
     def figures(self) -> dict[str, float]:
         """The last step's learning rate and gradient norm, and the state of loss scaling and the exchange."""
@@ -165,3 +190,8 @@ class Learner:
                 group["lr"] = rate * factor(scheduler.last_epoch)
         if self._exchange is not None:
             self._exchange.load_state_dict(state["exchange"][ranks.index()])
+
+
+def _frozen_ranges(model: nn.Module) -> set[str]:
+    observers = [(path, module) for path, module in model.named_modules() if isinstance(module, Observer)]
+    return {name for path, observer in observers if observer.frozen for name, _ in observer.named_buffers(path)}

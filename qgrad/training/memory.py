@@ -6,20 +6,23 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qgrad.nn.stored_weights import weights_footprint
 from qgrad.optim.quantize import QuantizedOptimizer
 
 
-def memory_figures(model: nn.Module, optimizer: Optimizer | None) -> dict[str, float]:
-    """What the weights and the optimizer's state need when packed, and what the state holds now."""
+def memory_figures(model: nn.Module, optimizer: Optimizer | None) -> dict[str, int | Tensor]:
+    """What the weights and the optimizer's state need when packed, and what the state holds now.
+
+    A size that depends on the data is a tensor, so that the caller decides when to wait for it.
+    """
     if not isinstance(optimizer, QuantizedOptimizer):
         return {"footprint/weights_bytes": weights_footprint(model)}
     return {
         "footprint/weights_bytes": weights_footprint(model, optimizer),
-        "footprint/optimizer_bytes": optimizer.footprint_bytes(),
+        "footprint/optimizer_bytes": optimizer.unread_footprint_bytes(),
         "memory/optimizer_bytes": optimizer.held_bytes(),
     }
 
@@ -28,7 +31,7 @@ def reset_peak(device: torch.device) -> None:
     """Start a new peak, so that a sweep's job does not inherit an earlier one's."""
     if device.type != "cpu":
         with suppress(RuntimeError):
-            torch.accelerator.reset_peak_memory_stats()
+            torch.accelerator.reset_peak_memory_stats(device.index)
     else:
         with suppress(OSError):  # only Linux can
             Path("/proc/self/clear_refs").write_text("5")
@@ -38,7 +41,7 @@ def peak_bytes(device: torch.device) -> int | None:
     """The most that the process had resident or, on an accelerator, that tensors took. None if it cannot be told."""
     if device.type != "cpu":
         with suppress(RuntimeError):
-            return torch.accelerator.max_memory_allocated()
+            return torch.accelerator.max_memory_allocated(device.index) or None  # 0 is from one that keeps no count
         return None
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):

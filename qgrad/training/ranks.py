@@ -20,7 +20,9 @@ def joined() -> Iterator[None]:
         yield
         return
     backend = "gloo"
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type != "mps":  # no back end takes its tensors
+        # Ranks that come to share a GPU may still train on the CPU, so they are refused only when they pick it.
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")) % torch.accelerator.device_count())
         backend = f"cpu:gloo,{accelerator.type}:{distributed.get_default_backend_for_device(accelerator)}"
     distributed.init_process_group(backend)
@@ -89,7 +91,8 @@ def share_buffers(model: nn.Module) -> None:
     for buffer in model.buffers() if count() > 1 else ():
         shared = buffer.contiguous()
         distributed.broadcast(shared, 0)
-        buffer.detach().copy_(shared)
+        if shared is not buffer:
+            buffer.detach().copy_(shared)
 
 
 def say(text: str, **options: Any) -> None:

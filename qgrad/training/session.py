@@ -18,6 +18,7 @@ from qgrad.nn import Policy, Quantizer, coverage, export_integers, quantize_mode
 from qgrad.tasks.batches import Inputs, call
 from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
+from qgrad.training.devices import read_together
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.memory import memory_figures
 from qgrad.training.model_files import save_model
@@ -118,7 +119,7 @@ class Session:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
         self.score()
-        self._trainer.keep(memory_figures(self.model, self._optimizer))
+        self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         self.save()
         if self._average is not None and self._average.count:
             averaged = self._average.as_model(self.inputs())

@@ -14,14 +14,14 @@ from tqdm import tqdm
 
 from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
-from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved
+from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import predictions
 from qgrad.training import ranks
 from qgrad.training.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
+from qgrad.training.devices import copied_at_once
 from qgrad.training.learner import Learner, Phase
 from qgrad.training.logs import Logger, storable
-from qgrad.training.memory import memory_figures
 from qgrad.training.randomness import aside, random_state, set_random_state
 from qgrad.training.settings import TrainerSettings
 from qgrad.training.signals import HeldSignals
@@ -95,7 +95,7 @@ class Trainer:
 
     def _load(self, split: str, parts: Sequence[Tensor], epoch: int = 0) -> Iterator[Batch]:
         for inputs, targets in load(getattr(self.data, split), parts, self.seed, epoch, self.settings.workers):
-            yield moved(inputs, self.device), targets.to(self.device)
+            yield moved(inputs, self.device), sent(targets, self.device)
 
     def training_batches(self) -> Iterator[Batch]:
         """One pass that is no part of training, as for calibration. It is the same on every rank."""
@@ -135,10 +135,8 @@ class Trainer:
             for sums in ranks.gather(own.sums()):
                 meter.add_sums(sums)
             self.meter.add_sums(meter.sums())
-            held = memory_figures(learner.phase.model, learner.phase.optimizer)
-            held["footprint/saved_bytes"] = learner.saved_bytes
-            self.scores |= {key: max(size, self.scores.get(key, 0)) for key, size in held.items()}
-            figures = meter.summary() | held
+            self.scores |= {key: max(size, self.scores.get(key, 0)) for key, size in learner.sizes.items()}
+            figures = meter.summary() | learner.sizes
         self.step += 1
         return loss, figures
 
@@ -170,8 +168,8 @@ class Trainer:
         # Ranks take whole batches, since a scale per tensor makes each example depend on its batch.
         with aside(self.device, self.seed, self.step, ranks.index(), split == "test"):
             batches = self._load(split, parts[ranks.index() :: ranks.count()])
-            own = [objective.rows(predictions(call(model, inputs)), targets).cpu() for inputs, targets in batches]
-        by_rank = ranks.gather(own)
+            own = [objective.rows(predictions(call(model, inputs)), targets) for inputs, targets in batches]
+        by_rank = ranks.gather(own if self.device.type == "cpu" else copied_at_once(own))
         rows = torch.cat([by_rank[at % len(by_rank)][at // len(by_rank)] for at in range(len(parts))])
         return {f"{split}/{name}": value for name, value in objective.scores(rows.double()).items()}
 
