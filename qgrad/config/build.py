@@ -27,6 +27,7 @@ from qgrad.tasks import Data
 from qgrad.tasks.batches import call, first_batch
 from qgrad.training import ranks
 from qgrad.training.console import describe_sites
+from qgrad.training.devices import check_ranks_can_use
 from qgrad.training.job import Job
 from qgrad.training.learner import Exchange
 from qgrad.training.methods import FunctionMethod, Method
@@ -44,6 +45,7 @@ def build_job(config: Config) -> tuple[Job, dict[str, Any]]:
     with within("trainer"):
         settings = registry.construct(TrainerSettings, config["trainer"])
         device = settings.pick_device()
+    check_ranks_can_use(device)
     _check_logger(config)
     method = _build_method(config)
     slots = Slots(config["quantizer"], method.quantizers())
@@ -66,7 +68,6 @@ def build_job(config: Config) -> tuple[Job, dict[str, Any]]:
     if settings.compile and precision.saved is not None:
         raise SettingError("saved does not reach into a compiled model. Drop it, or trainer.compile.")
 
-    torch.backends.cudnn.deterministic = True
     seed_all(seed)
     with ranks.first_goes_first():
         data = build_data(config)

@@ -20,13 +20,17 @@ from qgrad.kernels.backend import backend
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL
 from qgrad.training import ranks
 from qgrad.training.checkpoints import checkpoints_in, load_checkpoint
+from qgrad.training.devices import card_name
 from qgrad.training.logs import Logger, Row, Run
 
 # What may also differ when a run is continued in a new folder.
 _LENGTH = ("trainer.epochs", "trainer.max_steps")
 _FREE = tuple(
     f"trainer.{name}"
-    for name in ("resume", "measure_every", "validate_every", "save_packed", "export_integers", "device", "threads")
+    for name in (
+        *("resume", "measure_every", "validate_every", "save_packed", "export_integers"),
+        *("device", "threads", "deterministic"),
+    )
 )
 
 
@@ -67,7 +71,7 @@ class FolderLogger(Logger):
         earlier: The rows up to the checkpoint that the run goes on from.
     """
 
-    def __init__(self, run: Run, resume: str | None = None) -> None:
+    def __init__(self, run: Run, resume: str | None = None, device: torch.device | None = None) -> None:
         self._folder = folder = run.folder
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / "config.yaml").exists():
@@ -83,7 +87,7 @@ class FolderLogger(Logger):
         self.step = load_checkpoint(files[-1], lazily=True)["step"] if files else 0
         self.earlier = _rows_until(source / "metrics.jsonl", self.step)
         if files:
-            _check_machine(_read(source / "run.json"))
+            _check_machine(_read(source / "run.json"), device)
 
         for draft in folder.glob(".*.tmp"):  # a killed process leaves them
             draft.unlink()
@@ -96,7 +100,7 @@ class FolderLogger(Logger):
                     shutil.copyfile(file, draft)
         if source != folder or not files:  # last, since it marks a copy as complete
             record = {"format_version": FORMAT_VERSION, "id": run.id, "name": run.name, "group": run.group}
-            _write(folder / "run.json", json.dumps(record | _machine(), indent=2) + "\n")
+            _write(folder / "run.json", json.dumps(record | _machine(device), indent=2) + "\n")
         self._write_summary({"status": "interrupted"})  # what a killed process leaves behind
         self._metrics = (folder / "metrics.jsonl").open("ab", buffering=0)
 
@@ -141,23 +145,31 @@ def _check_source(source: Path, config: Mapping[str, Any]) -> None:
         )
 
 
-def _machine() -> dict[str, Any]:
+def _machine(device: torch.device | None) -> dict[str, Any]:
+    """A job that could not be built has no device."""
     return {
         "ranks": ranks.count(),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
-        "backend": backend(),
+        "device": None if device is None else str(device),
+        "device_name": None if device is None else card_name(device),
+        "backend": None if device is None else backend(device),
     }
 
 
-def _check_machine(record: Mapping[str, Any]) -> None:
-    now = _machine()
+def _check_machine(record: Mapping[str, Any], device: torch.device | None) -> None:
+    now = _machine(device)
     if record["ranks"] != now["ranks"]:
         raise SettingError(f"The run began on {record['ranks']} ranks, and cannot go on with {now['ranks']}.")
-    for key in ("threads", "torch"):
-        if record[key] != now[key]:
+    pairs = {key: (record[key], now[key]) for key in ("threads", "torch")}
+    if record.get("device") and now["device"]:  # older files do not say
+        # Another card of the same model computes the same, whatever its index.
+        kinds = [machine["device_name"] or machine["device"].partition(":")[0] for machine in (record, now)]
+        pairs["device"] = kinds[0], kinds[1]
+    for key, (before, after) in pairs.items():
+        if before != after:
             warnings.warn(
-                f"The run began with {key} {record[key]} and goes on with {now[key]}, so its last bits may differ "
+                f"The run began with {key} {before} and goes on with {after}, so its last bits may differ "
                 "from an unbroken run's.",
                 stacklevel=1,
             )

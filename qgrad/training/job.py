@@ -1,14 +1,18 @@
 """One run from start to end: whatever happens, its folder and its logger learn the outcome."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from qgrad.errors import SettingError
 from qgrad.run_format import FORMAT_VERSION
 from qgrad.tasks.data import Data
 from qgrad.training import ranks
+from qgrad.training.determinism import deterministic
+from qgrad.training.devices import as_current, card_name
 from qgrad.training.folder import FolderLogger, claimed
 from qgrad.training.logs import Expendable, Logger, Run, storable
 from qgrad.training.memory import peak_bytes, reset_peak
@@ -17,6 +21,7 @@ from qgrad.training.randomness import seed_all
 from qgrad.training.session import Parts, Session
 from qgrad.training.settings import TrainerSettings
 from qgrad.training.signals import terminate_as_interrupt
+from qgrad.training.tf32 import using_tf32
 from qgrad.training.trainer import Diverged, Trainer
 
 
@@ -46,7 +51,11 @@ def run_job(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str,
         summary = storable(progress | trainer.scores | trainer.meter.summary() | peak)
         return summary, [storable(row) for row in trainer.meter.by_site()]
 
-    with terminate_as_interrupt(), _recording(run, job.settings.resume, loggers, results) as earlier:
+    with (
+        terminate_as_interrupt(),
+        _computing_on(trainer.device, job.settings),
+        _recording(run, trainer.device, job.settings.resume, loggers, results) as earlier,
+    ):
         try:
             ranks.on_first(lambda: loggers.append(Expendable(start_logger(), earlier)))
             if ranks.index():  # the weights are alike by now; dropout and rounding must not be
@@ -69,7 +78,7 @@ def record_failure(run: Run, error: Exception, start_logger: Callable[[], Logger
         return
     loggers: list[Logger] = []
     summary = {"format_version": FORMAT_VERSION, "status": "failed", "error": describe_error(error), "step": 0}
-    with _recording(run, None, loggers, lambda: (summary, [])):
+    with _recording(run, None, None, loggers, lambda: (summary, [])):
         loggers.append(Expendable(start_logger()))
 
 
@@ -79,15 +88,29 @@ def describe_error(error: Exception) -> str:
 
 
 @contextmanager
+def _computing_on(device: torch.device, settings: TrainerSettings) -> Iterator[None]:
+    """Set torch's global switches for one job, so that neither a sweep's next job nor a caller inherits them."""
+    if device.type != "cpu":
+        name = card_name(device)
+        ranks.say(f"Training on {device}{f' ({name})' if name else ''}.")
+    with (
+        as_current(device),
+        using_tf32(settings.tf32, device),
+        deterministic(device) if settings.deterministic else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
 def _recording(
-    run: Run, resume: str | None, loggers: list[Logger], results: Callable[[], Any]
+    run: Run, device: torch.device | None, resume: str | None, loggers: list[Logger], results: Callable[[], Any]
 ) -> Iterator[list[dict[str, Any]]]:
     """Open the folder on rank 0 and yield its earlier rows. At the end, give every logger the `results`."""
     earlier: list[dict[str, Any]] = []
 
     def open_folder() -> None:
         claim.enter_context(claimed(run.folder))
-        folder = FolderLogger(run, resume)
+        folder = FolderLogger(run, resume, device)
         loggers.append(folder)
         earlier.extend(folder.earlier)
         if folder.step:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from qgrad.errors import SettingError, check_choice, check_number, check_whole
+from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
+from qgrad.training.devices import find_device
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class TrainerSettings:
         threads: torch's CPU threads. The order of its sums, and so the last bits of a run, depend on them.
         workers: Processes that load batches. The batches do not depend on them.
         compile: Train through `torch.compile`: true, or the name of a back end.
+        tf32: Let a GPU multiply float32 in TF32, which is faster but keeps only 11 significant bits.
+        deterministic: On an accelerator, take algorithms that repeat to the bit, wherever torch has them.
     """
 
     epochs: int = 10
@@ -56,6 +59,8 @@ class TrainerSettings:
     threads: int | None = None
     workers: int = 0
     compile: Any = False
+    tf32: bool = False
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate", "average_every"):
@@ -68,6 +73,8 @@ class TrainerSettings:
         for name in ("clip_norm", "checkpoint_minutes"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), ends="()")
+        for name in ("tf32", "deterministic"):
+            check_flag(name, getattr(self, name))
         check_choice("reduction", self.reduction, ("mean", "sum"))
         if self.loss_scale != "dynamic":
             check_number("loss_scale (if not 'dynamic')", self.loss_scale, ends="()")
@@ -82,11 +89,4 @@ class TrainerSettings:
 
     def pick_device(self) -> torch.device:
         """The device to train on."""
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if self.device == "auto":
-            return accelerator or torch.device("cpu")
-        available = ["cpu", accelerator.type] if accelerator else ["cpu"]
-        kind, colon, index = self.device.partition(":")
-        if kind not in available or (colon and not index.isdecimal()):
-            raise SettingError(f"device={self.device} is not available. Choices: auto, {', '.join(available)}.")
-        return torch.device(self.device)
+        return find_device(self.device)
