@@ -1,5 +1,6 @@
 # @package _global_
-# Jobs run side by side on this machine, one per core. With fewer, hydra.launcher.n_jobs, each gets more threads.
+# Jobs run side by side on this machine, one per GPU or, on the CPU, one per core. hydra.launcher.n_jobs changes
+# their number, and they share out the GPUs and the threads.
 defaults:
   - override /hydra/launcher: joblib
   - _self_
@@ -8,3 +9,4 @@ hydra:
   mode: MULTIRUN  # Hydra would ignore the launcher without -m
   launcher:
     batch_size: 1
+    n_jobs: ${qgrad.joblib_workers:${trainer.device}}

@@ -8,6 +8,8 @@ hydra:
   mode: MULTIRUN  # Hydra would ignore the launcher without -m
   launcher:
     timeout_min: 240
+    # One, unless trainer.device is cpu, or gres or gpus_per_task asks instead.
+    gpus_per_node: ${qgrad.slurm_gpus:${trainer.device}}
     cpus_per_task: 4
     mem_gb: 16
     max_num_timeout: 40

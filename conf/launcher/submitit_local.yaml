@@ -1,5 +1,5 @@
 # @package _global_
-# As slurm, but all jobs start at once on this machine: a rehearsal for the cluster.
+# As slurm, but all jobs start at once on this machine and share out its GPUs: a rehearsal for the cluster.
 defaults:
   - override /hydra/launcher: submitit_local
   - _self_

@@ -15,6 +15,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from qgrad.config.gpus import register_resolvers
 from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import ROOT_KEYS, assignments, check_slots
 from qgrad.config.schema import SECTIONS, store_schemas
@@ -43,6 +44,7 @@ def prepare(overrides: Sequence[str], config_dir: str | None = None) -> None:
             load_imports(imports_in(folder, *choice))
         check_names(folder, chosen)
     store_schemas()
+    register_resolvers()
 
 
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:

@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from qgrad.config import search, sweep
+from qgrad.config import gpus, search, sweep
 from qgrad.config.build import build_job
 from qgrad.config.compose import CONFIG_MODULE
 from qgrad.config.imports import load_entry_points, load_imports
@@ -44,9 +44,14 @@ def launch(arguments: list[str]) -> None:
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv = ["qgrad", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors rather than print them
+    visible_gpus = os.environ.get(gpus.VISIBLE)
+
+    def job(composed: DictConfig) -> search.Outcome:
+        return _job(composed, visible_gpus)
+
     try:
         with ranks.joined(), sweep.summing_up() as failures, _older_objects_set_aside():
-            hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)()
+            hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(job)()
         if failures:
             raise JobFailed
     except _Abort as abort:
@@ -67,7 +72,7 @@ def _older_objects_set_aside() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _job(composed: DictConfig) -> search.Outcome:
+def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
     """One job, in whichever process the launcher has put it."""
     context = HydraConfig.get()
     own_folder = Path(context.runtime.output_dir)
@@ -82,7 +87,12 @@ def _job(composed: DictConfig) -> search.Outcome:
             _warn_of_unused_folder(context.overrides.hydra, is_sweep)
             config = resolve(composed, overrides)
             search.check_objectives(config["objectives"], directions)
-            with _threads(config["trainer"].get("threads"), context.launcher if is_sweep else {}):
+            trainer, launcher = config["trainer"], context.launcher if is_sweep else {}
+            number, locks = context.job.num if is_sweep else 0, sweep.scratch_folder(sweep_folder)
+            with (
+                gpus.placed(trainer.get("device", "auto"), launcher, visible_gpus, locks, number),
+                _threads(trainer.get("threads"), launcher),
+            ):
                 summary = _train(config, overrides, folder, sweep_folder if is_sweep else None, note)
             return search.outcome(config["objectives"], summary, directions)
     except KeyboardInterrupt:

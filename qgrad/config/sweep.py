@@ -20,6 +20,11 @@ _started: list[tuple[Path, bytes | None]] = []
 """The folder of the sweep under way, and the multirun.yaml that Hydra is about to overwrite there."""
 
 
+def scratch_folder(sweep: Path) -> Path:
+    """Where the jobs of a sweep may leave files for each other. It goes when the sweep ends."""
+    return sweep / _NOTES
+
+
 class SweepStart(Callback):
     """Learns the sweep's folder from Hydra."""
 

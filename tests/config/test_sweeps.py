@@ -17,6 +17,7 @@ import os, torch, qgrad
 @qgrad.register("method", "fragile")
 def fragile(session, breaks: bool = False):
     (session.folder / "process.txt").write_text(f"{os.getpid()} {torch.get_num_threads()}")
+    (session.folder / "gpus.txt").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
     session.quantize()
     session.fit()
     if breaks:
@@ -76,14 +77,16 @@ def test_another_sweep_on_the_folder_changes_nothing(cli):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_launchers(cli, fragile, launcher):
+def test_launchers(cli, fragile, launcher, monkeypatch):
     import joblib
 
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    fragile += ("trainer.device=cpu",)
     extra = ["hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
     sweep = cli("-m", *fragile, f"launcher={launcher}", *extra, "method.breaks=true,false")
     assert sweep.status == 1 and [row[2] for row in table(sweep)] == ["failed", "finished"]
     process, threads = map(int, (sweep.folder / "1/process.txt").read_text().split())
-    assert process != os.getpid()
+    assert process != os.getpid() and (sweep.folder / "1/gpus.txt").read_text() == "2,3"
     if launcher == "joblib":
         joblib.externals.loky.get_reusable_executor().shutdown()
         assert threads == max(1, joblib.cpu_count() // 2)
