@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qgrad/kernels/csrc/*)
 
-.PHONY: run test test-huge sanitize lint bench check-install
+.PHONY: run test test-huge test-oldest sanitize lint bench check-install
 
 run: .venv/installed
 	$(BIN)/qgrad experiment=quickstart $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/installed-test
 
 test-huge: .venv/installed-test
 	QGRAD_TEST_HUGE=1 $(BIN)/python -m pytest tests/kernels/test_native.py
+
+test-oldest:
+	PYTHON=$(PYTHON) bash .ci/test-oldest $(ARGS)
 
 sanitize: .venv/installed-test
 	bash .ci/sanitize

@@ -104,7 +104,8 @@ class LayerMatmuls(nn.Module):
 
 
 def _is_autocasting(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # torch 2.9 cannot trace that
+    return has_autocast and torch.is_autocast_enabled(device)
 
 
 def _product(ctx: Any, matmul: str, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:

@@ -35,9 +35,7 @@ class Gate(nn.Module):
 
 
 def conv1d_of_hugging_face():
-    from transformers.pytorch_utils import Conv1D
-
-    return Conv1D(3, 4)
+    return pytest.importorskip("transformers.pytorch_utils").Conv1D(3, 4)
 
 
 def randn(*shapes):
