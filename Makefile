@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qgrad/kernels/native/csrc/*)
 
-.PHONY: run test test-huge test-oldest sanitize lint bench check-install
+# A GPU machine may have torch and nothing else of ours, so these targets install nothing.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+.PHONY: run test test-slow test-gpu test-huge test-oldest sanitize lint bench bench-gpu check-install
 
 run: .venv/installed
 	$(BIN)/qgrad experiment=quickstart $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-test
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
+
+test-gpu:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU that torch can use, so nothing was tested. make test runs these tests in the interpreter.')"
+	$(GPU_PYTHON) -m pytest tests/kernels/triton --ignore tests/kernels/triton/test_compiled.py $(ARGS)
 
 test-huge: .venv/installed-test
 	QGRAD_TEST_HUGE=1 $(BIN)/python -m pytest tests/kernels/test_native.py
@@ -28,6 +38,9 @@ lint: .venv/installed-lint
 # QPyTorch compiles itself with the ninja that it finds on the path.
 bench: .venv/installed-bench
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m experiments.benchmarks $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m experiments.benchmarks.gpu
 
 check-install: .venv/installed
 	bash .ci/check-install

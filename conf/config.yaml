@@ -41,6 +41,7 @@ hydra:
         qgrad sites [KEY=VALUE ...]       show what would be quantized, without training
         qgrad report DIR                  tabulate and plot a run or a sweep
         qgrad formats [NAME ...]          show the range, step and bits of number formats
+        qgrad doctor                      check and time the kernels on each device
         qgrad --hydra-help                Hydra's own flags, such as --config-dir
 
       == Groups: choose with GROUP=NAME ==

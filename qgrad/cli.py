@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from qgrad.codecs.catalogue import describe_formats
+from qgrad.codecs.doctor import examine
 from qgrad.config.build import build_job
 from qgrad.config.compose import COMPOSITION_ERRORS, compose, explain, prepare, warn_of_overlays
 from qgrad.config.imports import load_imports
@@ -16,8 +17,12 @@ from qgrad.errors import SettingError, nearest
 from qgrad.training.console import plain_warnings
 
 
+class _ProbeFailed(Exception):
+    """`qgrad doctor` has found a wrong kernel, and has already said which."""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line, and return the exit status: 2 for a bad setting, 1 for a failed job."""
+    """Run a command line, and return the exit status: 2 for a bad setting, 1 for a failed job or check."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     overrides = [argument for argument in arguments if not argument.startswith("-") and "=" in argument]
     try:
@@ -32,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SettingError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except _ProbeFailed:
+        return 1
     except JobFailed:
         print("error: Not every job of the sweep ran to its end; the reasons are above.", file=sys.stderr)
         return 1
@@ -55,7 +62,7 @@ def _config_dir(arguments: list[str]) -> str | None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    commands = {"sites": _sites, "report": _report, "formats": _formats}
+    commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor}
     if not arguments or not arguments[0].isidentifier():
         launch(arguments)
     elif arguments[0] in commands:
@@ -101,3 +108,10 @@ def _formats(arguments: list[str]) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="a short name; by default the common ones")
     names = [name for name in parser.parse_args(arguments).names if not name.startswith("imports=")]
     print(describe_formats(names))
+
+
+def _doctor(arguments: list[str]) -> None:
+    description = "Show the devices and their back ends, check every kernel, and time the common codecs."
+    argparse.ArgumentParser("qgrad doctor", description=description).parse_args(arguments)
+    if not examine(lambda text: print(text, flush=True)):
+        raise _ProbeFailed

@@ -7,6 +7,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from qgrad.kernels.backends import using
+from qgrad.kernels.interface import PARAMETERS
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -50,11 +55,44 @@ def native():
     _native.use_instruction_set(len(_native.instruction_sets()) - 1)
 
 
-@pytest.fixture(params=["native", "portable"])
+@pytest.fixture
+def triton(monkeypatch):
+    """The Triton kernels, without the probe and its fallback. With a GPU, they take each CPU tensor there and back."""
+    pytest.importorskip("triton")
+    from qgrad.kernels import triton as kernels
+
+    if HAS_GPU:
+        monkeypatch.setattr(kernels, "supports", lambda operation, device, in_float64: not in_float64)
+        for operation in PARAMETERS:
+            monkeypatch.setattr(kernels, operation, by_way_of_the_gpu(getattr(kernels, operation)))
+    with using("triton", probe=False):
+        yield kernels
+
+
+def by_way_of_the_gpu(operation):
+    def moved(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        memory = x.detach().resolve_neg().untyped_storage().cuda()
+        return torch.empty(0, dtype=x.dtype, device="cuda").set_(memory, x.storage_offset(), x.shape, x.stride())
+
+    def run(first, *rest):
+        if not first.is_cpu:
+            return operation(first, *rest)
+        result = operation(there := moved(first), *map(moved, rest))
+        if result is None:
+            first.detach().copy_(there)
+            return None
+        return tuple(x.cpu() for x in result) if isinstance(result, tuple) else result.cpu()
+
+    return run
+
+
+@pytest.fixture(params=["native", "portable", pytest.param("triton", marks=pytest.mark.slow)])
 def backend(request):
-    if request.param == "native":
-        request.getfixturevalue("native")
-    with using(request.param):
+    if request.param != "portable":
+        request.getfixturevalue(request.param)
+    with using(request.param, probe=False):
         yield request.param
 
 
@@ -98,7 +136,7 @@ def cli(tmp_path, monkeypatch, capsys):
         folder = folder or tmp_path / f"run{next(runs)}"
         extra = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
         extra += [f"logger={logger}"] * bool(logger) + [f"trainer.max_steps={steps}"] * bool(steps)
-        is_command = bool(arguments) and arguments[0] in ("sites", "formats", "report")
+        is_command = bool(arguments) and arguments[0] in ("sites", "formats", "report", "doctor")
         status = main([*arguments] if is_command else [*arguments, *extra])
         return Outcome(status, capsys.readouterr(), folder)
 

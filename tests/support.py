@@ -5,6 +5,7 @@ import math
 import torch
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 DETERMINISTIC = ["nearest", "nearest_away", "toward_zero", "floor", "ceil"]
 
 

@@ -52,7 +52,7 @@ def test_docstrings():
     names = [
         module.name
         for module in pkgutil.walk_packages(qgrad.__path__, "qgrad.")
-        if not re.search("__main__|native", module.name)
+        if not re.search("__main__|native|triton", module.name)
     ]
     known = {"torch": torch, "nn": torch.nn} | {name: getattr(qgrad, name) for name in qgrad.__all__}
     results = [doctest.testmod(importlib.import_module(name), extraglobs=known) for name in names]

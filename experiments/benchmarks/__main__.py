@@ -9,7 +9,18 @@ import torch
 
 import qgrad
 
-BENCHMARKS = ("kernels", "formats", "steps", "resnet", "packed_state", "saved", "matmuls", "trainer", "loading")
+BENCHMARKS = (
+    "kernels",
+    "formats",
+    "steps",
+    "resnet",
+    "packed_state",
+    "saved",
+    "matmuls",
+    "trainer",
+    "loading",
+    "launches",
+)
 
 
 def main() -> None:

@@ -98,7 +98,9 @@ def instructions(kernel: Any) -> list[str]:
 
 def instructions_per_value(launches: list[Launch], values: int, target: str = "sm_90") -> float:
     """Over all launches on a tensor of so many values. Both sides of a branch count, and a loop once."""
-    return sum(len(instructions(compiled(each, target))) * 32 * each.warps * each.programs for each in launches) / values
+    return (
+        sum(len(instructions(compiled(each, target))) * 32 * each.warps * each.programs for each in launches) / values
+    )
 
 
 def bytes_moved(launches: list[Launch]) -> int:

@@ -7,8 +7,8 @@ import torchvision
 from torch import nn
 
 import qgrad
+from experiments.benchmarks.counting import training_step
 from experiments.benchmarks.peers import peer
-from experiments.benchmarks.steps import training_step
 from experiments.benchmarks.timing import Candidates, compare
 
 SHAPE = (32, 3, 32, 32)

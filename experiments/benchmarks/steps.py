@@ -6,37 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-import qgrad
+from experiments.benchmarks.counting import SHAPE, in_fixed_point, sgd, training_step
 from experiments.benchmarks.peers import fixed_point_peers
 from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
 from qgrad.tasks.models import cnn, mlp
 
-SHAPE = (1, 28, 28)
 MODELS = {"MLP": lambda: mlp(SHAPE, 10, hidden=(1000, 1000)), "CNN": lambda: cnn(SHAPE, 10)}
-
-
-def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, shape: Sequence[int]) -> Callable[[], None]:
-    """A function that takes one step on a random batch of `shape`."""
-    # Fresh labels keep the model from fitting its batch, which would leave subnormal gradients.
-    inputs, labels = torch.randn(*shape), torch.empty(shape[0], dtype=torch.int64)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs), labels.random_(10)).backward()
-        optimizer.step()
-
-    return step
-
-
-def _sgd(model: nn.Module) -> torch.optim.SGD:
-    return torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
-
-
-def _with_qgrad(model: nn.Module, on_read: bool) -> torch.optim.Optimizer:
-    codec = qgrad.codec("q4.12:sr")
-    read = codec if on_read else None
-    qgrad.quantize_model(model, qgrad.Rule(weight=read, bias=read, output=qgrad.Quantizer(codec, codec)))
-    return qgrad.quantize_optimizer(_sgd(model), weights=codec, grads=codec, buffers=codec)
 
 
 def _with_function(model: nn.Module, function: Callable[[Tensor], Tensor]) -> torch.optim.Optimizer:
@@ -58,7 +33,7 @@ def _with_function(model: nn.Module, function: Callable[[Tensor], Tensor]) -> to
     for layer in model.children():
         if list(layer.parameters()):
             layer.register_forward_hook(lambda _, inputs, output: Both.apply(output))
-    optimizer = _sgd(model)
+    optimizer = sgd(model)
     optimizer.register_step_pre_hook(code_gradients)
     optimizer.register_step_post_hook(code_state)
     return optimizer
@@ -66,9 +41,9 @@ def _with_function(model: nn.Module, function: Callable[[Tensor], Tensor]) -> to
 
 def _candidates(make_model: Callable[[], nn.Module]) -> Candidates:
     setups: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
-        "float32": _sgd,
-        "qgrad": lambda model: _with_qgrad(model, on_read=False),
-        "qgrad, weights also coded on each read": lambda model: _with_qgrad(model, on_read=True),
+        "float32": sgd,
+        "qgrad": in_fixed_point,
+        "qgrad, weights also coded on each read": lambda model: in_fixed_point(model, on_read=True),
     }
     for name, function in fixed_point_peers("stochastic").items():
         setups[name] = lambda model, function=function: _with_function(model, function)

@@ -17,30 +17,40 @@ CHOICES = ("auto", "native", "portable", "triton")
 CPU = torch.device("cpu")
 _WAYS_OUT = {"native": "Reinstall with a C++ compiler at hand", "triton": "Install the triton that goes with torch"}
 
+Route = list[tuple[Backend, Probe | None]]
+"""Back ends, each with the probe that it must pass, if any."""
+
 
 class Selection:
     """The back ends that one value of QGRAD_BACKEND allows, and what the probe has found of them.
 
     Attributes:
         probe: None leaves the kernels unchecked, so that no fallback can hide a wrong one from a test.
+        probes_the_cpu: Check the native kernels too, for which the tests otherwise vouch.
     """
 
-    def __init__(self, choice: str, probe: bool = True) -> None:
+    def __init__(self, choice: str, probe: bool = True, probes_the_cpu: bool = False) -> None:
         check_choice("QGRAD_BACKEND", choice, CHOICES)
-        self.choice, self.probe = choice, Probe() if probe else None
-        self._routes: dict[tuple[str, torch.device, bool], tuple[Backend, ...]] = {}
+        self.choice, self.probe, self.probes_the_cpu = choice, Probe() if probe else None, probes_the_cpu
+        self._routes: dict[tuple[str, torch.device, bool], Route] = {}
         self._loaded: dict[str, Backend | None] = {"portable": portable}
         for name in self._names(CPU):  # so that what is missing is told at once
             self._load(name)
 
-    def route(self, operation: str, device: torch.device, in_float64: bool = False) -> tuple[Backend, ...]:
+    def route(self, operation: str, device: torch.device, in_float64: bool = False) -> Route:
         """The back ends that support `operation` there, best first. Without any, it is computed on the CPU."""
         route = self._routes.get((operation, device, in_float64))
         if route is None:
             loaded = filter(None, map(self._load, self._names(device)))
-            route = tuple(each for each in loaded if each.supports(operation, device, in_float64))
+            able = [each for each in loaded if each.supports(operation, device, in_float64)]
+            route = [(each, self.probe if self._needs_probing(each, device) else None) for each in able]
             self._routes[operation, device, in_float64] = route
         return route
+
+    def _needs_probing(self, backend: Backend, device: torch.device) -> bool:
+        if device.type == "meta":
+            return False
+        return device.type != "cpu" or backend.NAME == "triton" or (self.probes_the_cpu and backend.NAME == "native")
 
     def _names(self, device: torch.device) -> list[str]:
         if self.choice == "portable":
@@ -71,17 +81,17 @@ def backend(device: torch.device | str | int | None = None) -> str:
     If the probe has turned down all of the device's own, this names those that stand in on the CPU.
     """
     device = CPU if device is None else torch.device(device)
-    for each in selection.route("round_values", device):
-        if selection.probe is None or not selection.probe.has_failed(each, "round_values", device):
+    for each, probe in selection.route("round_values", device):
+        if probe is None or not probe.has_failed(each, "round_values", device):
             return each.NAME
     return backend()
 
 
 @contextmanager
-def using(choice: str, probe: bool = True) -> Iterator[Selection]:
+def using(choice: str, probe: bool = True, probes_the_cpu: bool = False) -> Iterator[Selection]:
     """Switch the back end for a while, to compare them."""
     global selection
-    before, selection = selection, Selection(choice, probe)
+    before, selection = selection, Selection(choice, probe, probes_the_cpu)
     try:
         yield selection
     finally:

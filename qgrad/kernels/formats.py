@@ -5,6 +5,7 @@ import json
 import math
 import struct
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 # In the order of the enums in native/csrc/interface.h.
 ROUNDINGS = ("nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil")
@@ -227,5 +228,5 @@ class WrongLength(ValueError):
 def parse_format(text: str) -> Format:
     """The format whose `text` this is."""
     kind, own = json.loads(text)
-    classes = {cls.__name__: cls for cls in (Grid, Float, Table, Smaq)}
+    classes: dict[str, Any] = {cls.__name__: cls for cls in (Grid, Float, Table, Smaq)}
     return classes[kind](**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})

@@ -70,7 +70,11 @@ def _describe(name: str, value: Any, grouping: Grouping | None) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _shrunk(
-    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype, grouping: Grouping | None, is_factor: bool
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: torch.dtype,
+    grouping: Grouping | None,
+    is_factor: bool,
 ) -> _Layout:
     axes = range(len(shape))
     order = tuple(axes) if strides is None else tuple(sorted(axes, key=lambda axis: -strides[axis]))
@@ -98,7 +102,7 @@ def _shorter(size: int, least: int, period: int) -> int:
 
 
 def _build(operation: str, described: dict[str, Any], is_wild: bool) -> dict[str, Any]:
-    built = {}
+    built: dict[str, Any] = {}
     for seed, (name, value) in enumerate(described.items()):
         if isinstance(value, _Layout):
             value = _tensor(value, seed, is_wild)
@@ -143,5 +147,7 @@ def _values(count: int, seed: int, is_wild: bool) -> Tensor:
         exponent = 128 - more % 4 - (more >> 2) % 2 * ((more >> 3) % 12)
     mantissa = (words & 0x7FFFFF) >> (cut := (more >> 8) % 24) << cut
     values = ((exponent << 23) | mantissa).int().view(torch.float32) * (1 - 2 * (words >> 31)).float()
-    special = torch.tensor([0.0, -0.0, *[math.inf, -math.inf, math.nan, 2.0**-149, 3e38] * is_wild], dtype=torch.float32)
+    special = torch.tensor(
+        [0.0, -0.0, *[math.inf, -math.inf, math.nan, 2.0**-149, 3e38] * is_wild], dtype=torch.float32
+    )
     return torch.where(index % 37 == 5, special[index // 37 % len(special)], values)

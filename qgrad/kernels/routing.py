@@ -11,16 +11,15 @@ from qgrad.kernels.interface import KernelFailure
 
 def execute(operation: str, in_float64: bool, *arguments: Any) -> Any:
     """`operation` of `interface.Backend`. Its first argument decides the device."""
-    selection, device = backends.selection, arguments[0].device
-    for backend in selection.route(operation, device, in_float64):
-        # The test suite vouches for these. It has never met the user's accelerator.
-        if selection.probe is None or (arguments[0].is_cpu and backend.NAME != "triton") or arguments[0].is_meta:
+    device = arguments[0].device
+    for backend, probe in backends.selection.route(operation, device, in_float64):
+        if probe is None:
             return getattr(backend, operation)(*arguments)
-        if selection.probe.trusts(backend, operation, arguments):
+        if probe.trusts(backend, operation, arguments):
             try:
                 return getattr(backend, operation)(*arguments)
             except KernelFailure as failure:
-                selection.probe.turn_down(backend, operation, device, str(failure))
+                probe.turn_down(backend, operation, device, str(failure))
     return _on_the_cpu(operation, in_float64, arguments)
 
 

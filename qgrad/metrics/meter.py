@@ -14,7 +14,8 @@ from torch import Tensor
 from qgrad.codecs.base import Codec
 from qgrad.codecs.ranged import Ranged
 from qgrad.metrics.site import Site
-from qgrad.metrics.tally import Reading, Tally, fetch, measure
+from qgrad.metrics.tally import Reading, Tally, measure
+from qgrad.readback import copied_at_once
 from qgrad.sharding import as_optimized
 
 # Shared by all threads, because on an accelerator the backward pass runs in another one.
@@ -134,7 +135,8 @@ class Meter:
         """Fetch all that is unread at once, and add it up in the order in which it came."""
         with _lock:
             codings, updates, self._unread, self._unread_updates = self._unread, self._unread_updates, [], []
-            fetched = fetch([*(tensor for coding in codings for tensor in coding.reading.tensors()), *updates])
+            tensors = [*(tensor for coding in codings for tensor in coding.reading.tensors()), *updates]
+            fetched = (tensor.flatten().tolist() for tensor in copied_at_once(tensors))
             for site, tag, codec, reading, parameter, occasion, in_totals in codings:
                 if in_totals:
                     self._add(site, tag, codec, reading.tally(fetched), parameter, occasion)

@@ -1,9 +1,7 @@
 """Sums that describe what a codec did to some tensors. They add up, so no figure is a mean of ratios."""
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -86,13 +84,3 @@ def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading
     x, coded = x.detach(), coded.detach()
     clipped = codec.clipped(x, axis).bool().expand_as(x)
     return Reading(x.numel(), codec.size_bits(x, axis), dispatch.tally(x, coded, clipped))
-
-
-def fetch(tensors: Sequence[Tensor]) -> Iterator[list[float]]:
-    """The numbers of each tensor, with one transfer from each device."""
-    by_device = defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(tensor.flatten())
-    # Beside a float64 or an int64, no count loses a digit.
-    numbers = {device: iter(torch.cat(own).tolist()) for device, own in by_device.items()}
-    return (list(itertools.islice(numbers[tensor.device], tensor.numel())) for tensor in tensors)

@@ -15,7 +15,7 @@ from qgrad.codecs.stored import is_stored
 from qgrad.errors import SettingError, within
 from qgrad.nn.attached import QuantizedLayer
 from qgrad.nn.selection import layers_of
-from qgrad.sizes import whole_bytes
+from qgrad.readback import whole_bytes
 
 Weights = CodecLike | Optimizer | None
 

@@ -24,9 +24,8 @@ _told: set[str] = set()
 def exposure_of(layer: Any, quantizers: Mapping[str, Any]) -> Exposure | None:
     """What TF32 would disturb in a layer with these `quantizers`, if anything."""
     if (matmuls := quantizers.get(MATMULS)) is not None:
-        # Its convolutions are matmuls too. A narrow accumulator forms its own products, but not a Hadamard transform's.
-        uses_torch = matmuls.accumulator is None or any("hadamard" in site.options for site in matmuls.children())
-        return ("matmul", f"the matmuls of '{matmuls.path}'") if uses_torch else None
+        # Its convolutions are matmuls too. A narrow accumulator forms its own products.
+        return ("matmul", f"the matmuls of '{matmuls.path}'") if matmuls.accumulator is None else None
     kind = _kind_of_product(layer)
     for quantizer in quantizers.values():
         for codec in (quantizer.forward_codec, quantizer.backward_codec):

@@ -9,8 +9,8 @@ from qgrad.metrics import meter
 from qgrad.metrics.site import Site
 from qgrad.optim.held import Held
 from qgrad.optim.plan import Coding
+from qgrad.readback import whole_bytes
 from qgrad.sharding import is_sharded, sharded_like, whole
-from qgrad.sizes import whole_bytes
 
 
 @dataclass(frozen=True)

@@ -127,9 +127,9 @@ class QuantizedOptimizer(Optimizer):
 
     def footprint_bytes(self) -> int:
         """The memory that they would hold when packed."""
-        return int(self.unread_footprint_bytes())
+        return int(self._unread_footprint_bytes())
 
-    def unread_footprint_bytes(self) -> int | Tensor:
+    def _unread_footprint_bytes(self) -> int | Tensor:
         """The same, without waiting for the device: a tensor if a code's length depends on the data."""
         return footprint.footprint_bytes(self, self._stepper)
 

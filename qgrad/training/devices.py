@@ -1,17 +1,14 @@
-"""Which device a run trains on, and how to read numbers from it."""
+"""Which device a run trains on."""
 
 import socket
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from qgrad.errors import SettingError
 from qgrad.training import ranks
-
-Name = TypeVar("Name")
 
 
 def find_device(name: str) -> torch.device:
@@ -60,19 +57,3 @@ def check_ranks_can_use(device: torch.device) -> None:
                 f"Ranks {first} and {rank} would share one GPU, but each needs its own. Start one rank per GPU "
                 "(--nproc-per-node gpu) and give trainer.device no index, or use trainer.device=cpu."
             )
-
-
-def read_together(figures: Mapping[Name, Tensor | float]) -> dict[Name, Any]:
-    """`figures` with Python's numbers in place of one-element tensors. It waits for an accelerator once."""
-    remote = {name: x for name, x in figures.items() if isinstance(x, Tensor) and not x.is_cpu}
-    local = {**figures, **dict(zip(remote, copied_at_once(list(remote.values())), strict=True))}
-    return {name: x.item() if isinstance(x, Tensor) else x for name, x in local.items()}
-
-
-def copied_at_once(tensors: list[Tensor]) -> list[Tensor]:
-    """`tensors` on the CPU, by one transfer. They travel as bytes, since MPS has no dtype that holds all others."""
-    if not tensors:
-        return []
-    flat = torch.cat([x.detach().flatten().contiguous().view(torch.uint8).to(tensors[0].device) for x in tensors])
-    parts = flat.cpu().split([x.nbytes for x in tensors])
-    return [part.clone().view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)]

@@ -18,11 +18,11 @@ from qgrad.nn.observers import LearnedScale, Observer
 from qgrad.nn.shared_histories import reduce_with_gradients
 from qgrad.optim import LossScaler
 from qgrad.optim.exchange import GradientExchange
+from qgrad.readback import read_together
 from qgrad.tasks.batches import Batch, call
 from qgrad.tasks.objectives import Objective, training_loss
 from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
-from qgrad.training.devices import read_together
 from qgrad.training.memory import memory_figures
 from qgrad.training.settings import TrainerSettings
 

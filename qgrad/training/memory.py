@@ -22,7 +22,7 @@ def memory_figures(model: nn.Module, optimizer: Optimizer | None) -> dict[str, i
         return {"footprint/weights_bytes": weights_footprint(model)}
     return {
         "footprint/weights_bytes": weights_footprint(model, optimizer),
-        "footprint/optimizer_bytes": optimizer.unread_footprint_bytes(),
+        "footprint/optimizer_bytes": optimizer._unread_footprint_bytes(),
         "memory/optimizer_bytes": optimizer.held_bytes(),
     }
 

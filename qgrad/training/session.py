@@ -15,10 +15,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from qgrad.codecs import Codec
 from qgrad.nn import Policy, Quantizer, coverage, export_integers, quantize_model, save_packed, set_policy
+from qgrad.readback import read_together
 from qgrad.tasks.batches import Inputs, call
 from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
-from qgrad.training.devices import read_together
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.memory import memory_figures
 from qgrad.training.model_files import save_model

@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
+from qgrad.readback import copied_at_once
 from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import predictions
 from qgrad.training import ranks
 from qgrad.training.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
-from qgrad.training.devices import copied_at_once
 from qgrad.training.learner import Learner, Phase
 from qgrad.training.logs import Logger, storable
 from qgrad.training.randomness import aside, random_state, set_random_state
@@ -169,7 +169,7 @@ class Trainer:
         with aside(self.device, self.seed, self.step, ranks.index(), split == "test"):
             batches = self._load(split, parts[ranks.index() :: ranks.count()])
             own = [objective.rows(predictions(call(model, inputs)), targets) for inputs, targets in batches]
-        by_rank = ranks.gather(own if self.device.type == "cpu" else copied_at_once(own))
+        by_rank = ranks.gather(copied_at_once(own))
         rows = torch.cat([by_rank[at % len(by_rank)][at // len(by_rank)] for at in range(len(parts))])
         return {f"{split}/{name}": value for name, value in objective.scores(rows.double()).items()}
 

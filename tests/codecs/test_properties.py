@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, EVERY_CODEC, SCALED, STATISTICAL, UNSCALED, any_floats, assert_same, layouts
+from support import DTYPES, EVERY_CODEC, KERNEL_DTYPES, SCALED, STATISTICAL, UNSCALED, any_floats, assert_same, layouts
 
 import qgrad
 from qgrad.kernels.backends import using
@@ -18,17 +18,19 @@ every_codec = pytest.mark.parametrize(
 
 
 @st.composite
-def cases(draw):
-    """A tensor and an axis."""
-    shape = draw(st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 16, 33, 64]), max_size=3))
-    dtype, seed, count = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 999)), math.prod(shape)
+def cases(draw, dtypes=DTYPES, most=64**2 * 16):
+    """A tensor, with its axes in any order in memory, and an axis."""
+    sizes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 16, 33, 64]), max_size=4)
+    shape = draw(sizes.filter(lambda shape: math.prod(shape) <= most))
+    dtype, start, count = draw(st.sampled_from(dtypes)), draw(st.integers(0, 999)), math.prod(shape)
     if draw(st.booleans()):
-        x = any_floats(count, dtype, seed)[:count]
+        x = any_floats(count, dtype, start)[:count]
     else:
         x = (
-            torch.randn(count, generator=torch.Generator().manual_seed(seed)) * 2.0 ** draw(st.integers(-150, 120))
+            torch.randn(count, generator=torch.Generator().manual_seed(start)) * 2.0 ** draw(st.integers(-150, 120))
         ).to(dtype)
-    return x.view(shape), draw(st.none() | st.integers(-len(shape), len(shape) - 1)) if shape else None
+    x = x.view(shape).permute(draw(st.permutations(range(len(shape)))))
+    return x, draw(st.none() | st.integers(-len(shape), len(shape) - 1)) if shape else None
 
 
 def assert_packs(codec, x, axis, y):
@@ -44,16 +46,37 @@ def assert_packs(codec, x, axis, y):
 @settings(max_examples=30)
 @given(case=cases())
 def test_back_ends_and_packing_agree(native, codec, case):
-    x, axis = case
+    assert_agrees("portable", codec, *case)
+
+
+@pytest.mark.slow
+@every_codec
+def test_triton_agrees_with_native(native, triton, codec):
+    @seed(str(codec))  # the interpreter is slow, so each codec meets other cases
+    @settings(max_examples=12)
+    @given(case=cases(KERNEL_DTYPES, most=6000).filter(lambda case: case[0].numel()))
+    def check(case):
+        with using("native"):
+            assert_agrees("triton", codec, *case)
+
+    check()
+
+
+def assert_agrees(other, codec, x, axis):
     before = x.clone()
     y = codec(x, key=7, axis=axis)
     packed, clipped = assert_packs(codec, x, axis, y), codec.clipped(x, axis)
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
     assert y.isnan()[x.isnan()].all() and (y.data_ptr() != x.data_ptr() or not x.numel())
-    with using("portable"):
-        assert_same(codec(x, key=7, axis=axis), y)
+    with using(other, probe=False):
+        assert_same(found := codec(x, key=7, axis=axis), y)
         twin = assert_packs(codec, x, axis, y)
         assert torch.equal(codec.clipped(x, axis), clipped)
+        together = codec.round_and_find_clipped(x, 7, axis)
+        codec.overwrite(overwritten := x.clone(), key=7, axis=axis)
+    assert_same(together[0], y)
+    assert_same(overwritten, y)
+    assert torch.equal(together[1], clipped) and (found.is_contiguous() or found.stride() == y.stride())
     assert bool(twin.invalid) == bool(packed.invalid)
     assert not y.isfinite().all() or torch.equal(twin.data, packed.data)
     assert_same(x, before)

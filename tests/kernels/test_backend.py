@@ -48,5 +48,5 @@ def test_a_missing_extension_is_reported_once():
 
 
 def test_import_is_light():
-    heavy = {"hydra", "omegaconf", "wandb", "pandas", "torchvision", "sklearn", "torch._dynamo"}
+    heavy = {"hydra", "omegaconf", "wandb", "pandas", "torchvision", "sklearn", "torch._dynamo", "triton"}
     assert python(f"import sys, qgrad; print({heavy} & set(sys.modules))").stdout == "set()\n"

@@ -11,14 +11,17 @@ from qgrad.kernels.random import random_words
 
 
 @pytest.mark.parametrize("name", ["q3.3", "uint4@16", "nvfp4", "nf4"])
-def test_every_length_is_checked(native, name):
-    from qgrad.kernels.native import decode, round_values
+def test_every_length_is_checked(native, monkeypatch, name):
+    from qgrad.kernels.native import calls
 
     codec, x = qgrad.codec(name), torch.randn(4, 100)
-    data, groups = codec.encode(x).data, groups_of(x.shape, codec.scale, None)
+    data, grouping = codec.encode(x).data, codec.grouping_of(x.shape, None)
     with pytest.raises(ValueError, match="wrong length"):
-        decode(data[:-1], codec.element(), groups, x.shape, x.dtype)
-    if groups is not None:
+        calls.decode(data[:-1], codec.element(), grouping, x.shape, x.dtype, None)
+    if grouping is not None:
+        with pytest.raises(ValueError, match="qgrad kernel"):
+            calls.round_values(x, codec.element(), 0, grouping, torch.ones(1))
+        groups = groups_of(x.shape, codec.scale, None)
         for wrong in (
             groups._replace(total=3),
             groups._replace(length=101),
@@ -26,10 +29,9 @@ def test_every_length_is_checked(native, name):
             Groups(2**40, 2**40, 1, 1, 1),
             None,
         ):
+            monkeypatch.setattr(calls, "groups_in", lambda *_, wrong=wrong: wrong)
             with pytest.raises(ValueError, match="qgrad kernel"):
-                round_values(x, codec.element(), 0, wrong)
-        with pytest.raises(ValueError, match="qgrad kernel"):
-            round_values(x, codec.element(), 0, groups, given=torch.ones(1))
+                calls.round_values(x, codec.element(), 0, grouping, None)
 
 
 def test_a_matmul_checks_its_lengths_and_its_format(native):
@@ -38,10 +40,10 @@ def test_a_matmul_checks_its_lengths_and_its_format(native):
     a, element = torch.ones(2, 3, 4), qgrad.codec("fp16").element(torch.float64)
     for b in (torch.ones(2, 5, 6), torch.ones(1, 4, 6)):
         with pytest.raises(ValueError, match="wrong length"):
-            matmul(a, b, element, None, 0)
+            matmul(a, b, element, element, None, 0)
     for name in ("int8", "nf4"):
         with pytest.raises(ValueError, match="qgrad kernel"):
-            matmul(a, a.mT, qgrad.codec(name).element(), None, 0)
+            matmul(a, a.mT, qgrad.codec(name).element(), element, None, 0)
     with pytest.raises(ValueError, match="out of range"):
         native.matmul(0, 0, 1, element.record, 2**40, 2**40, 1, 1, 0, -1.0, 1.0, *[0] * 6)
 
@@ -62,6 +64,8 @@ def test_malformed_calls_raise(native):
             native.decode,
             native.matmul,
             native.moments,
+            native.hadamard,
+            native.tally,
             native.smaq_round,
             native.unpack_codes,
         ):

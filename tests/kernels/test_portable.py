@@ -1,61 +1,109 @@
-"""The portable back end under the compiler, and on devices that are not here."""
+"""The portable back end in pieces, and on devices that are not here."""
 
 import pytest
 import torch
-from support import EVERY_CODEC, any_floats, assert_same
-from torch._subclasses.fake_tensor import FakeTensorMode
+from support import EVERY_CODEC, SCALED, STATISTICAL, assert_same, layouts
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgrad
+from qgrad.kernels import backends, dispatch, portable, routing
+from qgrad.kernels.backends import using
+from qgrad.kernels.portable import pieces
 
 every_codec = pytest.mark.parametrize("spec", EVERY_CODEC, ids=lambda spec: str(spec)[:30])
 
 
-@every_codec
-def test_traces_as_one_graph(spec):
-    torch.compiler.reset()
-    codec, x = qgrad.codec(spec), torch.randn(3, 40)
-    assert_same(torch.compile(lambda x: codec(x, key=5), fullgraph=True, backend="eager")(x), codec(x, key=5))
+@pytest.mark.parametrize("name", ["q3.2:sr", "e5m26", *SCALED, *STATISTICAL])
+def test_pieces_change_no_bit(native, monkeypatch, name):
+    monkeypatch.setattr(pieces, "_SHORTEST", 1024)
+    codec, x = qgrad.codec(name), torch.randn(2, 5, 7, 45) ** 3
+    for view, axis in ((x, None), (layouts(x)["channels_last"], 1), (layouts(x)["transposed"], 2), (x.flatten(), 0)):
+        expected = codec.encode(view, key=7, axis=axis)
+        with using("portable"):
+            packed = codec.encode(view, key=7, axis=axis)
+            decoded = packed.decode()
+        assert torch.equal(packed.data, expected.data)
+        assert_same(decoded, expected.decode())
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ("q4.12:sr", "q3.2:wrap", "e4m3:sr4", "fp16", "e5m0"),
-        ("int8", "uint4@16:sr", "mxfp4", "nvfp4"),
-        ("dyn8:sr", "nf4", "sign", "smaq", "s2fp8"),
-    ],
-    ids=str,
-)
-def test_compiles_to_the_same_bits(names):
-    codecs = [qgrad.codec(name) for name in names]
+def peak_bytes(call):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        call()
+    changes = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max())
 
-    def apply_all(x, key):
-        return [codec(x, key=key) for codec in codecs]
 
-    torch.compiler.reset()
-    compiled = torch.compile(apply_all, fullgraph=True)
-    for x, key in ((torch.randn(20, 50), 5), (any_floats(600)[:1000].view(20, 50), 2**40)):
-        for actual, expected in zip(compiled(x, torch.tensor(key)), apply_all(x, key), strict=True):
-            assert_same(actual, expected)
+@pytest.mark.parametrize("name", ["q4.12:sr", "udyn8:sr", "nvfp4", "uint4@channel", "smaq", "s2fp8"])
+def test_packing_needs_less_memory_than_the_tensor_has(monkeypatch, name):
+    monkeypatch.setattr(pieces, "_SHORTEST", 4096)
+    codec, x = qgrad.codec(name), torch.randn(512, 512).T
+    with using("portable"):
+        packed = codec.encode(x)
+        assert peak_bytes(lambda: codec.encode(x)) - packed.nbytes < 0.75 * x.nbytes
+        assert x.nbytes <= peak_bytes(packed.decode) < 1.75 * x.nbytes
 
 
 class NoTransfersToHost(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args) and isinstance(result, torch.Tensor):
-            assert result.is_cuda, function
+        if any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args) and isinstance(result, torch.Tensor):
+            assert result.is_meta, function
         return result
 
 
 @every_codec
-def test_runs_on_a_fake_accelerator(spec):
-    """Fake tensors hold no data, so anything that would wait for a value raises."""
+def test_never_waits_for_a_device(monkeypatch, spec):
+    """Meta tensors hold no data, so anything that would wait for a value raises."""
+    monkeypatch.setattr(dispatch, "_len_torch_dispatch_stack", lambda: 0)
     codec = qgrad.codec(spec)
-    with FakeTensorMode(), NoTransfersToHost():
-        x = torch.empty(3, 40, dtype=torch.bfloat16, device="cuda")
+    with NoTransfersToHost():
+        x = torch.empty(3, 40, dtype=torch.bfloat16, device="meta")
         results = [codec(x), codec(x, key=3, axis=0)]
         if not isinstance(codec, qgrad.SmaQ):  # the length of its code depends on the data
             results.append(codec.encode(x).decode())
-        assert codec.clipped(x).is_cuda
+        assert codec.clipped(x).is_meta
     assert all((y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device) for y in results)
+
+
+def test_a_table_goes_to_a_device_once_and_waits_until_it_is_there(monkeypatch):
+    made, make = [], torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda *args, **kwargs: made.append(kwargs["device"]) or make(*args, **kwargs))
+    codec, x = qgrad.Codebook([-1, 0.125, 0.375, 1]), torch.empty(9, device="meta")
+    for _ in range(3):
+        codec(x)
+    assert made == [x.device] * 2  # the thresholds and the entries
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4:sr", "mxint8", "bfp8"])
+def test_a_block_of_zeros_survives_flushed_subnormals(backend, name):
+    torch.set_flush_denormal(True)
+    try:
+        results = qgrad.codec(name)(torch.zeros(32)), qgrad.codec(name).encode(torch.zeros(32)).decode()
+    finally:
+        torch.set_flush_denormal(False)
+    assert [y.tolist() for y in results] == [[0.0] * 32] * 2
+
+
+def test_what_needs_float64_leaves_apples_gpu():
+    mps = torch.device("mps")
+    for operation in ("matmul", "tally", "smaq_round", "s2fp8_encode", "mean_magnitudes"):
+        assert backends.selection.route(operation, mps) == []
+    assert backends.selection.route("round_values", mps, in_float64=True) == []
+    assert [each for each, probe in backends.selection.route("round_values", mps) if probe] == [portable]
+
+
+def test_without_a_back_end_the_cpu_stands_in(monkeypatch):
+    class Elsewhere(torch.Tensor):
+        device = torch.device("mps")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    arrivals = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, where: arrivals.append(where) or x)
+    a, fp16 = torch.ones(1, 1, 4096), qgrad.codec("fp16")
+    sums = routing.execute(
+        "matmul", False, a.as_subclass(Elsewhere), a.mT, *map(fp16.element, (torch.float64, a.dtype)), None, 0
+    )
+    assert (sums.item(), arrivals[-1]) == (2048, Elsewhere.device)

@@ -8,7 +8,7 @@ import gfloat
 import pytest
 import torch
 from gfloat.formats import format_info_bfloat16, format_info_binary16, format_info_ocp_e4m3
-from support import DETERMINISTIC, any_floats, assert_same
+from support import DETERMINISTIC, KERNEL_DTYPES, any_floats, assert_same
 
 import qgrad
 from qgrad import FixedPoint, Minifloat, SettingError
@@ -151,6 +151,20 @@ def test_every_instruction_set_gives_the_twins_bits(native, name):
         for index in range(len(native.instruction_sets())):
             native.use_instruction_set(index)
             assert_same(qgrad.matmul(a, b, accumulator(name, rounding), chunk, key=torch.tensor(-3)), expected)
+
+
+@pytest.mark.slow
+@every_format
+def test_triton_gives_the_native_bits(native, triton, name):
+    a, b = operands(2 * 35, 7, 37)
+    a, b = a.view(2, 35, 7), torch.stack([b, b.flip(0)]).mT.contiguous().mT
+    wild = any_floats(300)
+    a[1, :5], b[1, :, :30] = wild[:35].view(5, 7), wild[35:245].view(7, 30)
+    for rounding, chunk, dtype in zip(ROUNDINGS, itertools.cycle((None, 3)), itertools.cycle(KERNEL_DTYPES)):
+        arguments = a.to(dtype), b.to(dtype), accumulator(name, rounding), chunk
+        with using("native"):
+            expected = qgrad.matmul(*arguments, key=-3)
+        assert_same(qgrad.matmul(*arguments, key=torch.tensor(-3)), expected)
 
 
 def test_the_thread_count_changes_nothing(native):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qgrad
 from qgrad import Matmuls, Operand, Policy, Rule, SettingError, codec, quantize_model
-from qgrad.nn.hadamard import hadamard_matrix
+from qgrad.kernels import dispatch
 
 RECIPES = ["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4_nearest"]
 LOSSLESS = Matmuls(output=("fp32", "fp32"), input_grad=("fp32", "fp32"), weight_grad=("fp32", "fp32"))
@@ -50,9 +50,19 @@ def in_squares(name, w, side):
     return coded
 
 
+def hadamard_matrix(width):
+    return dispatch.hadamard(torch.eye(width, dtype=torch.float64), width, -2)
+
+
 def mixed(x, width):
+    """The textbook's fast transform, with the signs of the matrix's first row."""
     runs = functional.pad(x, (0, 0, 0, -len(x) % width)).view(-1, width, x.shape[1])
-    return (hadamard_matrix(width).float() @ runs).flatten(0, 1)
+    rows = list((runs * hadamard_matrix(width)[0].float()[:, None]).unbind(1))
+    for distance in (1 << stage for stage in range(width.bit_length() - 1)):
+        rows = [
+            rows[at - distance] - row if at & distance else row + rows[at + distance] for at, row in enumerate(rows)
+        ]
+    return torch.stack(rows, 1).flatten(0, 1)
 
 
 def reference(recipe, x, w, g, multiply=torch.matmul):

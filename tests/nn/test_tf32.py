@@ -92,7 +92,7 @@ def test_matmuls_warn_once_they_are_in_tf32(card, make, rule, dtype):
         (nn.BatchNorm1d(2), Rule(weight="q4.12"), None),
         (conv(), Rule(matmuls="fp8"), "matmul"),
         (conv(), Rule(accumulate="fp16", output="q4.12"), None),
-        (conv(), Rule(accumulate="fp16", matmuls=ROTATED), "matmul"),
+        (conv(), Rule(accumulate="fp16", matmuls=ROTATED), None),
     ],
 )
 def test_which_switch_a_layer_follows(layer, rule, kind):

@@ -10,11 +10,11 @@ import torch
 from stand_ins import Waits, pretend_accelerator
 
 from qgrad import SettingError
-from qgrad.metrics import meter
+from qgrad.readback import copied_at_once
 from qgrad.tasks.batches import sent
 from qgrad.training import devices, job, ranks
 from qgrad.training.determinism import deterministic
-from qgrad.training.devices import check_ranks_can_use, copied_at_once, find_device
+from qgrad.training.devices import check_ranks_can_use, find_device
 from qgrad.training.learner import Learner
 from qgrad.training.tf32 import using_tf32
 
@@ -41,8 +41,6 @@ def meta_gpus(monkeypatch):
     state.resets = []
     monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", state.resets.append)
     monkeypatch.setattr(torch.accelerator, "max_memory_allocated", [1000, 2000].__getitem__)
-    monkeypatch.setattr(meter, "record", lambda *_: None)  # the Meter's own reading is not the trainer's
-    monkeypatch.setattr(meter, "record_updates", lambda *_: None)
     with Waits() as state.waits:
         yield state
 
@@ -77,23 +75,29 @@ def test_a_run_on_the_second_device_keeps_to_it(cli, meta_gpus, monkeypatch):
         "quantizer=none saved=int4@64",
         "quantizer=smaq buffers=smaq policy=weights_only model.hidden=[]",
         "policy=fp8_recipe model.hidden=[8,8]",
+        "policy=nvfp4_recipe model.hidden=[8,8]",
+        "experiment=quickstart",
+        "optimizer=adamw buffers=8bit updates.packed=true updates.weights=mxfp8:sr updates.accumulator=kahan",
     ],
 )
-def test_a_step_waits_once(cli, meta_gpus, monkeypatch, arguments):
-    step, waits = Learner.step, []
+def test_a_step_waits_once_and_the_meter_once_more(cli, meta_gpus, monkeypatch, arguments):
+    step, waits = job.Trainer._step, []
 
     def counted(*args, **kwargs):
         meta_gpus.waits.places.clear()
         loss = step(*args, **kwargs)
-        waits.append((kwargs["is_measured"], meta_gpus.waits.places[:]))
+        waits.append(meta_gpus.waits.places[:])
         return loss
 
-    monkeypatch.setattr(Learner, "step", counted)
+    monkeypatch.setattr(job.Trainer, "_step", counted)
+    monkeypatch.setattr("qgrad.config.launch.describe_result", lambda *_: "")  # zeros for sizes make no ratio
     assert cli(*SMALL, *arguments.split(), steps=2).status == 0
-    assert waits == [(True, ["copied_at_once"]), (False, ["copied_at_once"])]
+    codes_anything = "quantizer=none" not in arguments or "saved" in arguments
+    assert waits == [["copied_at_once"] * (1 + codes_anything), ["copied_at_once"]]  # only the first is measured
 
 
-def test_one_transfer_keeps_every_bit():
+def test_one_transfer_keeps_every_bit(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: x.dtype is torch.bfloat16))
     values = [torch.tensor(True), torch.tensor(2**40 + 1), torch.tensor(0.1).bfloat16(), torch.tensor(0.1).double()]
     values.append(torch.arange(6.0).view(2, 3).T)
     torch.testing.assert_close(copied_at_once(values), values, rtol=0, atol=0)

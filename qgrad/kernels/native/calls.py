@@ -164,7 +164,9 @@ def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
     """The Meter's statistics."""
     sources = _plain(x), _plain(coded), clipped.contiguous()
     partial, sums = _empty(7 * -(-x.numel() // SUM_SPAN), torch.float64), _empty(7, torch.float64)
-    _native.tally(x.numel(), 0, get_num_threads(), *(part for each in (*sources, partial, sums) for part in _buffer(each)))
+    _native.tally(
+        x.numel(), 0, get_num_threads(), *(part for each in (*sources, partial, sums) for part in _buffer(each))
+    )
     return sums
 
 
@@ -189,7 +191,13 @@ def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | N
 def _smaq(kernel: Any, source: Tensor, smaq: Smaq, statistics: Tensor, key: int | Tensor, dtype: torch.dtype) -> Tensor:
     statistics, target = _plain(statistics), _empty(source.shape, dtype)
     kernel(
-        source.numel(), _key(key), get_num_threads(), smaq.record, *_buffer(statistics), *_buffer(source), *_buffer(target)
+        source.numel(),
+        _key(key),
+        get_num_threads(),
+        smaq.record,
+        *_buffer(statistics),
+        *_buffer(source),
+        *_buffer(target),
     )
     return target
 

@@ -74,7 +74,9 @@ def _range(x: Tensor, axis: int | None, block: int | None, most: int) -> Tensor:
     if x.numel() > most:
         cut = max(range(x.dim()), key=x.size)
         step = block if block and cut == axis and x.shape[cut] > block else 1
-        halves = [_range(half, axis, block, most) for half in x.tensor_split([-(-x.shape[cut] // step) // 2 * step], cut)]
+        halves = [
+            _range(half, axis, block, most) for half in x.tensor_split([-(-x.shape[cut] // step) // 2 * step], cut)
+        ]
         is_shared = cut != axis if block is None else cut == axis and x.shape[cut] <= block
         return torch.maximum(*halves) if is_shared else torch.cat(halves, cut + 1)
     values = torch.where(x.isfinite(), x, 0.0)

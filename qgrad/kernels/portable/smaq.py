@@ -65,7 +65,11 @@ def _statistics(loops: Loops, x: Tensor, smaq: Smaq) -> Tensor:
     if used < size:
         # One from each stretch, at places that depend on no key, so that the size depends on none either.
         stretches = torch.arange(used, device=x.device)
-        x = x.detach().reshape(-1).index_select(0, stretches * size // used + random_words(0, stretches) % (size // used))
+        x = (
+            x.detach()
+            .reshape(-1)
+            .index_select(0, stretches * size // used + random_words(0, stretches) % (size // used))
+        )
     count, total, squares = moments_of_pieces(loops, (piece for _, piece in _floats(loops, x)), used)
     mean = total / count.clamp(min=1)
     if smaq.range_std:

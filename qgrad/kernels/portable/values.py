@@ -208,7 +208,9 @@ def decode(
     def piece(start: int, stop: int) -> Tensor:
         codes, factors = codes_between(data, element.bits, start, stop), _of_piece(scales, element, groups, start, stop)
         if isinstance(element, Grid):
-            y = grid_values(codes if factors is None or factors.zero is None else codes - factors.zero, element, working)
+            y = grid_values(
+                codes if factors is None or factors.zero is None else codes - factors.zero, element, working
+            )
         elif isinstance(element, Float):
             y = float_values(codes, element, working)
         else:

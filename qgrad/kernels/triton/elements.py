@@ -23,7 +23,7 @@ from qgrad.kernels.triton.tiling import Plan, plan
 def range_kernel(
     source: tl.tensor, ranges: tl.tensor, groups: tl.tensor, walk: tl.tuple, TILE: tl.constexpr, RULE: tl.constexpr
 ) -> None:
-    """Raises the zeroed `ranges`: two rows of groups, then the largest of all. Maxima come out the same in any order."""
+    """Raises the zeroed `ranges`: two rows of groups, then the largest of all. No order changes a maximum."""
     at = memory.coordinates(walk, TILE)
     x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), memory.inside(at, walk, TILE.vector))
     below, above = scales.tile_range(x, TILE, RULE == "affine")
@@ -75,7 +75,9 @@ def round_kernel(
         memory.store_floats(target + there, y, inside)
     if clipped is not None:
         shifted = scaled + scale[3] if FORM.rule == "affine" else scaled
-        tl.store(clipped + there, (shifted < number(record, "clip_low")) | (shifted > number(record, "clip_high")), inside)
+        tl.store(
+            clipped + there, (shifted < number(record, "clip_low")) | (shifted > number(record, "clip_high")), inside
+        )
 
 
 @triton.jit(
@@ -101,7 +103,11 @@ def encode_kernel(
 ) -> None:
     """Programs that share a group all write its scale, the same bits each."""
     at = memory.coordinates(walk, TILE)
-    inside, index, bits = memory.inside(at, walk, TILE.vector), memory.place(at, walk.logical, 1), integer(record, "bits")
+    inside, index, bits = (
+        memory.inside(at, walk, TILE.vector),
+        memory.place(at, walk.logical, 1),
+        integer(record, "bits"),
+    )
     x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), inside)
     tensor_scale = scales.tensor_scale_of(top, record, FORM.rule)
     scale = scales.scale_of(x, at, ranges, second_row, tensor_scale, record, walk, TILE, FORM.rule)
@@ -142,7 +148,11 @@ def decode_kernel(
 ) -> None:
     """The target is contiguous, so a value's place is its index."""
     at = memory.coordinates(walk, TILE)
-    inside, index, bits = memory.inside(at, walk, TILE.vector), memory.place(at, walk.source, TILE.vector), integer(record, "bits")
+    inside, index, bits = (
+        memory.inside(at, walk, TILE.vector),
+        memory.place(at, walk.source, TILE.vector),
+        integer(record, "bits"),
+    )
     group, exists = memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
     down = number(record, "step")  # of no use without a scale, as `zero` is unless affine
     zero = down
@@ -172,7 +182,9 @@ def _prepare(
 ) -> tuple[Plan, tuple[Any, ...]]:
     """The plan, and a kernel's arguments from `record` on. It runs the pass for the ranges, if one is needed."""
     numbered, rule = element.rounding == "stochastic", element.scale_rule
-    launched = plan(x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=given is None)
+    launched = plan(
+        x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=given is None
+    )
     ranges, second_row, top = None, 0, None
     if given is not None:
         ranges = given.detach().float()

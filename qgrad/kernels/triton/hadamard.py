@@ -29,7 +29,9 @@ def hadamard_kernel(
     """Runs of 2^STAGES values lie along the tile's AXIS."""
     at = memory.coordinates(walk, TILE)
     padded = memory.within_sizes(at, walk, TILE.vector, False)
-    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), memory.within_edges(padded, at, walk, TILE.vector))
+    x = memory.load_floats(
+        source + memory.place(at, walk.source, TILE.vector), memory.within_edges(padded, at, walk, TILE.vector)
+    )
     is_negative = random_words(tl.full((), KEY, tl.int64), at[2 - AXIS]) >> 31 != 0
     x = x * tl.where(is_negative, -GAIN, GAIN)
     FASTER: tl.constexpr = 1 if AXIS == 2 else TILE.shape[2] if AXIS == 1 else TILE.shape[2] * TILE.shape[1]
@@ -41,7 +43,9 @@ def hadamard_kernel(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], width: int, axis: int) -> tuple[tiling.Plan, int, list[int]]:
+def _plan(
+    shape: tuple[int, ...], strides: tuple[int, ...], width: int, axis: int
+) -> tuple[tiling.Plan, int, list[int]]:
     """The launch, the tile's axis that runs lie along, and the shape of the result."""
     padded = list(shape)
     padded[axis] += -shape[axis] % width

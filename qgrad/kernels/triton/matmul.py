@@ -25,7 +25,9 @@ def _add_to_odd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _add(total: tl.tensor, term: tl.tensor, key: tl.tensor, index: tl.tensor, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def _add(
+    total: tl.tensor, term: tl.tensor, key: tl.tensor, index: tl.tensor, record: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     threshold = thresholds(key, index, record, FORM.rounding)
     if FORM.kind == "float":
         exact = _add_to_odd(total, term)

@@ -86,7 +86,12 @@ def _common(element: Element, kind: str, **traits: bool) -> tuple[Form, dict[str
 def _grid(grid: Grid) -> tuple[Form, dict[str, Any]]:
     form, numbers = _common(grid, "grid")
     period = 2.0**grid.bits
-    numbers |= {"per_step": 2.0**grid.frac_bits, "step": 2.0**-grid.frac_bits, "period": period, "per_period": 1 / period}
+    numbers |= {
+        "per_step": 2.0**grid.frac_bits,
+        "step": 2.0**-grid.frac_bits,
+        "period": period,
+        "per_period": 1 / period,
+    }
     return form, numbers | {"first_code": -period / 2 * grid.signed, "spare_bits": (32 - grid.bits) * grid.signed}
 
 
@@ -94,7 +99,9 @@ def _float(element: Float) -> tuple[Form, dict[str, Any]]:
     man_bits = element.man_bits
     has_room = man_bits < 23 and max(element.min_exponent, element.max_exponent) + 23 - man_bits < 127
     has_room = has_room and element.min_exponent - man_bits > -127
-    form, numbers = _common(element, "float", flushes=not element.subnormals, no_mantissa=man_bits == 0, has_room=has_room)
+    form, numbers = _common(
+        element, "float", flushes=not element.subnormals, no_mantissa=man_bits == 0, has_room=has_room
+    )
     all_ones = (1 << (element.bits - 1)) - 1
     infinity = all_ones >> man_bits << man_bits if element.specials == "ieee" else -1
     has_nan = element.specials == "nan" or (element.specials == "ieee" and man_bits > 0)
@@ -130,7 +137,9 @@ def _table(table: Table) -> tuple[Form, dict[str, Any]]:
 
     gaps = [above - below for below, above in itertools.pairwise(table.values)]
     even_gaps = all(math.frexp(gap)[0] == 0.5 and 2.0**-100 < gap < 2.0**100 for gap in gaps)
-    form, numbers = _common(table, "table", by_buckets=shift > 0, even_gaps=even_gaps and table.rounding == "stochastic")
+    form, numbers = _common(
+        table, "table", by_buckets=shift > 0, even_gaps=even_gaps and table.rounding == "stochastic"
+    )
     return form, numbers | {
         "shift": shift,
         "first_step": len(finder) // 2,

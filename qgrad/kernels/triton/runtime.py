@@ -58,7 +58,9 @@ def readable(x: Tensor) -> Tensor:
 
 def aligned(data: Tensor) -> Tensor:
     """Bytes whose first few can be read as float32s."""
-    return data if data.is_contiguous() and data.data_ptr() % 4 == 0 else data.clone(memory_format=torch.contiguous_format)
+    return (
+        data if data.is_contiguous() and data.data_ptr() % 4 == 0 else data.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def key_arguments(key: int | Tensor, like: Tensor) -> tuple[int, Tensor | None]:

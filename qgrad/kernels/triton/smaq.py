@@ -32,14 +32,18 @@ def _codes(z: tl.tensor, threshold: tl.tensor, record: tl.tensor, ROUNDING: tl.c
     excess = at_most((size - main) * number(record, "per_outlier_step"), number(record, "outlier_codes"))
     steps = tl.where(size > main, excess, at_most(size * number(record, "per_main_step"), number(record, "main_codes")))
     coded = size <= number(record, "escape_from")
-    codes = (tl.where(coded, round_magnitude(steps, z, threshold, ROUNDING), 0.0).to(tl.int32) << 2) | (size > main).to(tl.int32)
+    codes = (tl.where(coded, round_magnitude(steps, z, threshold, ROUNDING), 0.0).to(tl.int32) << 2) | (size > main).to(
+        tl.int32
+    )
     return tl.where(coded, tl.where((z < 0) & (codes != 0), codes | 2, codes), 2)
 
 
 @device_function
 def _values(codes: tl.tensor, statistics: tl.tensor, record: tl.tensor) -> tl.tensor:
     whole, deviation, step = (codes >> 2).to(tl.float32), tl.load(statistics + 1), number(record, "main_step")
-    size = tl.where((codes & 1) == 1, whole * number(record, "outlier_step") + number(record, "main_threshold"), whole * step)
+    size = tl.where(
+        (codes & 1) == 1, whole * number(record, "outlier_step") + number(record, "main_threshold"), whole * step
+    )
     y = floats(words(size) | (codes >> 1 << 31)) * deviation + tl.load(statistics)
     least = tl.where(deviation > 2.0**-126, deviation * step, 0.0)
     least = tl.where(integer(record, "keeps_positive") != 0, least, number(record, "low"))
@@ -72,7 +76,9 @@ def smaq_kernel(
     else:
         threshold = thresholds(read_key(key, key_at), memory.place(at, walk.logical, 1), record, ROUNDING)
         codes = _codes(_z_scores(x, statistics), threshold, record, ROUNDING)
-        memory.store_floats(there, tl.where(codes == 2, _escaped(x, record), _values(codes, statistics, record)), inside)
+        memory.store_floats(
+            there, tl.where(codes == 2, _escaped(x, record), _values(codes, statistics, record)), inside
+        )
 
 
 @device_function
@@ -175,7 +181,19 @@ def smaq_decode_kernel(
 def _apply(x: Tensor, target: Tensor, smaq: Smaq, key: int | Tensor, rounding: str | None) -> Tensor:
     x, record = readable(x), record_of(smaq.text, x.device)[1]
     programs, walk, tile, _ = tiling.plan(x.shape, x.stride(), x.itemsize, None, numbered=rounding == "stochastic")
-    launch(smaq_kernel, programs, x, target, smaq_statistics(x, smaq), record, *key_arguments(key, x), walk, tile, rounding, warps=8)
+    launch(
+        smaq_kernel,
+        programs,
+        x,
+        target,
+        smaq_statistics(x, smaq),
+        record,
+        *key_arguments(key, x),
+        walk,
+        tile,
+        rounding,
+        warps=8,
+    )
     return target
 
 
@@ -189,7 +207,9 @@ def smaq_clipped(x: Tensor, smaq: Smaq) -> Tensor:
     return _apply(x, torch.empty_like(x, dtype=torch.bool), smaq, 0, None)
 
 
-def _count(source: Tensor, statistics: Tensor | None, smaq: Smaq, count: int, walk: tiling.Walk | None, wide: bool) -> Tensor:
+def _count(
+    source: Tensor, statistics: Tensor | None, smaq: Smaq, count: int, walk: tiling.Walk | None, wide: bool
+) -> Tensor:
     """The (2, runs) outliers and escapes."""
     counts, record = source.new_empty(2, -(-count // _RUN), dtype=torch.int64), record_of(smaq.text, source.device)[1]
     launch(smaq_count_kernel, counts.shape[1], source, counts, statistics, record, count, walk, _RUN, wide)
@@ -199,7 +219,9 @@ def _count(source: Tensor, statistics: Tensor | None, smaq: Smaq, count: int, wa
 def smaq_counts(x: Tensor, smaq: Smaq) -> Tensor:
     """The outliers and the escapes."""
     x = readable(x)
-    return _count(x, smaq_statistics(x, smaq), smaq, x.numel(), *ordered_walk(x.shape, x.stride(), x.stride(), None)).sum(1)
+    return _count(
+        x, smaq_statistics(x, smaq), smaq, x.numel(), *ordered_walk(x.shape, x.stride(), x.stride(), None)
+    ).sum(1)
 
 
 def smaq_encode(x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:

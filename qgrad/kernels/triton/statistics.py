@@ -161,7 +161,7 @@ def sums_kernel(
 def ordered_walk(
     shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...], grouping: Grouping | None
 ) -> tuple[tiling.Walk, bool]:
-    """A walk in logical order whose `counts` are the sizes within a group and those across groups; and if it is wide."""
+    """A walk in logical order, whose `counts` are the sizes within a group and across groups; and if it is wide."""
     dims, lengths = tiling.dimensions(shape, source, target, grouping)
     within, across = (
         tiling.merged([dim._replace(logical=0, group=0) for dim in reversed(dims) if bool(dim.group) == counts_groups])
@@ -182,7 +182,7 @@ def _sums(
 ) -> Tensor:
     x = readable(x)
     walk, wide = ordered_walk(x.shape, x.stride(), (x if beside[0] is None else beside[0]).stride(), grouping)
-    length, rows = map(math.prod, walk.counts)  # type: ignore[arg-type]
+    length, rows = map(math.prod, walk.counts)
     length = sample or length
     span = SUM_SPAN if rows == 1 else min(max(tiling.power_of_two_from(length), 2), SUM_SPAN)
     levels = [-(-length // span)]
@@ -192,7 +192,19 @@ def _sums(
     arrivals = zeros(max(rows * sum(levels[1:]), 1), torch.int32, x.device)
     sums = Sums(purpose, sample is not None, SUM_SPAN // span, span.bit_length() - 1, wide)
     programs, sizes = -(-rows // sums.rows) * levels[0], (rows, length, x.numel(), factor)
-    launch(sums_kernel, programs, x, *beside, results, partials, arrivals, *sizes, walk, sums, warps=4 if purpose == "tally" else 2)
+    launch(
+        sums_kernel,
+        programs,
+        x,
+        *beside,
+        results,
+        partials,
+        arrivals,
+        *sizes,
+        walk,
+        sums,
+        warps=4 if purpose == "tally" else 2,
+    )
     return results
 
 

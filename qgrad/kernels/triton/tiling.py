@@ -45,12 +45,12 @@ class Walk(NamedTuple):
     """A kernel's run-time view of the dimensions. None stands for what it need not compute.
 
     Attributes:
-        counts: The tiles along each dimension.
-        sizes: Where a tile may reach past the end.
+        counts: The tiles along each dimension but the last, `_disguised`; None for one tile.
+        sizes: Where a tile may reach past the end. All but the first are `_disguised`.
         edges: For each axis with a short last block, its strides and its length.
     """
 
-    counts: tuple[int, ...]
+    counts: tuple[Any, ...]
     sizes: Strides
     source: Strides
     target: Strides | None
@@ -106,7 +106,8 @@ def dimensions(
         blocks = {axis: grouping.scale if padded else min(grouping.scale, shape[axis])}
     counts = [-(-size // blocks.get(at, 1)) for at, size in enumerate(shape)]
     groups = contiguous_strides(counts) if blocks else [int(at == axis) for at in range(len(shape))]
-    logical, outer, inner, lengths = contiguous_strides(shape), [], [], []
+    logical, outer, inner = contiguous_strides(shape), [], []
+    lengths: list[int] = []
     for at, size in enumerate(shape):
         block, edges = blocks.get(at, 1), [0, 0]
         if size % block:
@@ -120,21 +121,23 @@ def dimensions(
     if len(blocks) == 2:  # the values of a square are numbered together
         numbering = contiguous_strides([dim.size for dim in dims])
         dims = [dim._replace(logical=stride) for dim, stride in zip(dims, numbering, strict=True)]
-    return [dim for dim in dims if dim.size > 1], lengths
+    return [dim for dim in dims if dim.size > 1] or [Dimension(1, 1, 1, 1, 0)], lengths
 
 
 def merged(dims: Sequence[Dimension]) -> list[Dimension]:
     """Dimensions from the fastest on, with those joined that go on where the last one ends."""
     joined: list[Dimension] = []
     for dim in dims:
-        if joined and all(stride == joined[-1].size * last for stride, last in zip(dim[1:], joined[-1][1:], strict=True)):
+        if joined and all(
+            stride == joined[-1].size * last for stride, last in zip(dim[1:], joined[-1][1:], strict=True)
+        ):
             joined[-1] = joined[-1]._replace(size=joined[-1].size * dim.size)
         else:
             joined.append(dim)
     return joined or [Dimension(1, 0, 0, 0, 0)]
 
 
-def walk_of(dims: Sequence[Dimension], lengths: Sequence[int], counts: Sequence[int], sizes: Strides) -> Walk:
+def walk_of(dims: Sequence[Dimension], lengths: Sequence[int], counts: Sequence[Any], sizes: Strides) -> Walk:
     """The `Walk` of dimensions in their final order."""
     _, source, target, logical, group, *edges = zip(*dims, strict=True)
 
@@ -244,11 +247,17 @@ def tiled(
     numbers = [dims[0].size, *lengths, *(each for dim in dims[1:] for each in (dim.source, dim.target, *dim[5:]))]
     vector = math.gcd(8, *numbers)
     tile = Tile(tuple(shape), split, tuple(shared), holds_groups, octets, vector if vector > 2 else 1, is_wide(dims))
-    walk = walk_of(dims, lengths, counts, sizes)
+    steps = [*(None if count == 1 else _disguised(count) for count in counts[:-1]), None]
+    walk = walk_of(dims, lengths, steps, (sizes[0], *(size and _disguised(size) for size in sizes[1:])))
     if len(dims) > 1 and holds_groups and not dims[0].group and dims[1].source == lying[0]:
         walk = walk._replace(source=_with_constant_pitch(walk.source, lying[0]))
         walk = walk._replace(logical=walk.logical and _with_constant_pitch(walk.logical, lying[0]))
     return Plan(math.prod(counts), walk, tile, groups)
+
+
+def _disguised(number: int) -> int:
+    """Triton would compile a kernel of its own for 1 and for multiples of 16, to no gain. Kernels shift this back."""
+    return 2 * number + 1
 
 
 def _with_constant_pitch(strides: Strides, block: int) -> Strides:

@@ -1,16 +1,21 @@
-"""Compiles every kernel for one target, and prints as JSON what it finds. It must run outside the interpreter."""
+"""Compiles kernels outside the interpreter, and prints as JSON what the named function finds."""
 
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
+import triton
+import triton.language as tl
 
 import qgrad
 from experiments.benchmarks import assembly
 from qgrad.codecs.ranged import Ranged
 from qgrad.codecs.square import Square
 from qgrad.kernels import dispatch
+from qgrad.kernels.miniatures import Miniature
+from qgrad.kernels.triton import runtime
 
 X = torch.zeros(256, 1024)
 IMAGES = torch.zeros(4, 24, 10, 10).contiguous(memory_format=torch.channels_last)
@@ -69,31 +74,99 @@ def nvidia_faults(kernel, takes_logarithms):
     inexact = set(re.findall(r"\b(?:\w+\.[\w.]*(?:approx|full|ftz)[\w.]*|(?:fma|mad)\.[\w.]*f\d\d\w*)", code))
     # Without a rounding mode, ptxas is free to contract.
     inexact |= set(re.findall(r"\b(?:add|sub|mul)\.f(?:32|64)\w*", code))
-    faults = [each for each in inexact if not (takes_logarithms and LIBRARY.fullmatch(each))]
-    return faults + re.findall(r"(?:STACK|LOCAL):[1-9]\d*", assembly.cuobjdump(kernel, "-res-usage"))
+    wrong = [each for each in inexact if not (takes_logarithms and LIBRARY.fullmatch(each))]
+    return wrong + re.findall(r"(?:STACK|LOCAL):[1-9]\d*", assembly.cuobjdump(kernel, "-res-usage"))
 
 
 def amd_faults(kernel, takes_logarithms):
-    """Exact division is made of v_rcp and v_fma here, so this reads LLVM's own code, and the flags that allow less."""
-    relaxed = r"\bf(?:add|sub|mul|div) (?:\w+ )*?(?:contract|afn|arcp|fast|reassoc)\b|!fpmath|llvm\.fmuladd\.\w+"
-    inexact = set(re.findall(relaxed + r"|llvm\.(?:fma|amdgcn\.(?:rcp|rsq|fdiv\.fast))\.\w+", kernel.asm["llir"]))
-    faults = [each for each in inexact if not (takes_logarithms and each.endswith("f64"))]
-    machine = r"\.amdhsa_float_denorm_mode_\w+ [012]|\.(?:vgpr_spill_count|private_segment_fixed_size): +[1-9]\d*"
-    return faults + re.findall(machine, kernel.asm["amdgcn"])
+    """Here an exact division is made of a reciprocal and five fused multiply-adds, and ends in v_div_fixup."""
+    code = kernel.asm["amdgcn"]
+    wrong = re.findall(
+        r"\bf(?:add|sub|mul|div) (?:\w+ )*?(?:contract|afn|arcp|fast|reassoc)\b|!fpmath", kernel.asm["llir"]
+    )
+    wrong += re.findall(r"\.amdhsa_float_denorm_mode_\w+ [012]", code)
+    wrong += re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size): +[1-9]\d*", code)
+    # Dividing 64-bit integers starts from an estimate in float32, with two more.
+    allowed = {"f32": 2 * len(re.findall(r"v_mul_f32\w* \w+, 0x5f7ffffc", code))}
+    allowed["f64"] = 7 * len(re.findall(r"v_rsq_f64", code)) + 10**6 * takes_logarithms  # an exact root takes seven
+    for kind, extra in allowed.items():
+        fused = len(re.findall(rf"v_(?:pk_)?(?:fma|fmac|mac|mad|fmamk|fmaak|madmk)_{kind}", code))
+        if fused > 5 * len(re.findall(rf"v_div_fixup_{kind}", code)) + extra:
+            wrong.append(f"{fused} fused multiply-adds of {kind}")
+    return wrong
 
 
-def main(target):
+def faults(target):
+    """What is wrong with each launch of the cases above."""
     is_amd, found = target.startswith("gfx"), []
     for case, call in (CONTIGUOUS | OTHERS).items():
         for launch in assembly.launches_of(call):
             kernel = assembly.compiled(launch, target)
-            faults = (amd_faults if is_amd else nvidia_faults)(kernel, "s2fp8" in case)
+            wrong = (amd_faults if is_amd else nvidia_faults)(kernel, "s2fp8" in case)
             wide = r"_load_dwordx4" if is_amd else r"ld\.global\.(?:v4\.b32|v2\.b64|v8\.b32|v4\.b64)"
             if case in CONTIGUOUS and not re.search(wide, kernel.asm["amdgcn" if is_amd else "ptx"]):
-                faults.append("no 128-bit load")
-            found.append({"case": case, "kernel": launch.kernel.__name__, "faults": faults})
-    print(json.dumps(found))
+                wrong.append("no 128-bit load")
+            found.append({"case": case, "kernel": launch.kernel.__name__, "faults": wrong})
+    return found
+
+
+@triton.jit
+def careless_kernel(x):
+    at = x + tl.arange(0, 128)
+    tl.store(at, tl.load(at) * tl.load(at + 128) + 3.0 / tl.load(at + 256))
+
+
+def careless(target):
+    """The faults of a kernel that is written and compiled in the usual way."""
+    with mock.patch.object(runtime, "exact_options", lambda is_amd: {}):
+        kernel = assembly.compiled(assembly.Launch(careless_kernel, 1, (X,), 4), target)
+    return (amd_faults if target.startswith("gfx") else nvidia_faults)(kernel, False)
+
+
+def kernels_of(call):
+    return tuple(assembly.compiled(launch, "sm_90").hash for launch in assembly.launches_of(call))
+
+
+def sweeps():
+    """For each family of formats, how many different sets of kernels it needs."""
+    families = {
+        "fixed point": [f"q{whole}.{fraction}:sr" for whole in (1, 4, 16) for fraction in (0, 1, 7, 12, 16)],
+        "minifloats": [f"e{exponent}m{mantissa}@32" for exponent in (2, 4, 5) for mantissa in (1, 3, 10)],
+        "integers": [f"uint{bits}@channel" for bits in (1, 3, 8, 16)],
+        "codebooks": ["nf4@64", "dyn4@64", "dyn8@64"],
+    }
+    return {
+        f"{family}, {way.__name__}": len({kernels_of(way(name)) for name in names})
+        for family, names in families.items()
+        for way in (round_trip, packing)
+    }
+
+
+def unprobed():
+    """The calls, on a model's usual shapes, whose miniatures launch other kernels."""
+    images = torch.empty(32, 64, 28, 28)
+    calls = [
+        ("q4.12:sr", torch.empty(128, 1000), None),
+        ("q4.12:sr", torch.empty(1000, 10), None),
+        ("nvfp4:sr", torch.empty(2048, 768), -1),
+        ("nvfp4", torch.empty(2048, 768), 0),
+        ("int8", images, None),
+        ("int8@channel", torch.empty(3072, 768), 0),
+        ("int8@channel", images, 1),
+        ("mxfp8:sr", images.contiguous(memory_format=torch.channels_last), 1),
+        ("mxfp8", torch.empty(500, 1000), -1),
+        ("smaq", images, None),
+    ]
+    missed = []
+    for name, x, axis in calls:
+        with mock.patch.object(dispatch, "execute", side_effect=dispatch.execute) as execute:
+            real = kernels_of(round_trip(name, x, axis))
+        operation, _, *arguments = execute.call_args.args
+        small = Miniature.of(operation, arguments).arguments(False, x.device)
+        if kernels_of(lambda operation=operation, small=small: dispatch.execute(operation, False, *small)) != real:
+            missed.append(f"{name} of {tuple(x.shape)}")
+    return missed
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -134,7 +134,9 @@ def codes_of(x: tl.tensor, threshold: tl.tensor, record: tl.tensor, FORM: tl.con
         binade = _binade(size, record)
         exponent = (words(binade) - words(number(record, "lowest"))) >> 23
         mantissa = (size * _two_over(binade) * number(record, "half_steps")).to(tl.int32)
-        codes = tl.where(is_finite(y), (exponent << integer(record, "man_bits")) + mantissa, integer(record, "infinity_code"))
+        codes = tl.where(
+            is_finite(y), (exponent << integer(record, "man_bits")) + mantissa, integer(record, "infinity_code")
+        )
         codes = codes | ((words(x) >> 31) & (1 << (integer(record, "bits") - 1)))
         return tl.where(y == y, codes, nan_code), (y != y) & (nan_code == 0)
     else:

@@ -27,10 +27,20 @@ def unravel(position: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 @device_function
 def coordinates(walk: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Those of this program's values along each dimension. They broadcast to the tile's shape."""
-    steps = unravel(program(TILE.wide), walk.counts)
+    rest, steps = program(TILE.wide), ()
+    for dim in tl.static_range(len(walk.counts) - 1):
+        if walk.counts[dim] is None:
+            steps = steps + (0 * rest,)
+        else:
+            steps, rest = steps + (rest % (walk.counts[dim] >> 1),), rest // (walk.counts[dim] >> 1)
+    steps = steps + (rest,)
     first = tl.arange(0, TILE.shape[2])[None, None, :]
     if TILE.split:
-        at = (steps[0] * (TILE.shape[0] * TILE.shape[2]) + tl.arange(0, TILE.shape[0])[:, None, None] * TILE.shape[2] + first,)
+        at = (
+            steps[0] * (TILE.shape[0] * TILE.shape[2])
+            + tl.arange(0, TILE.shape[0])[:, None, None] * TILE.shape[2]
+            + first,
+        )
     else:
         at = (steps[0] * TILE.shape[2] + first,)
     for dim in tl.static_range(1, len(steps)):
@@ -45,7 +55,7 @@ def coordinates(walk: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 
 @device_function
 def place(at: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    """The sum of coordinates times strides. `// VECTOR * VECTOR` changes nothing, but lets the compiler load vectors."""
+    """Coordinates times strides, summed. `// VECTOR * VECTOR` changes nothing, but lets the compiler load vectors."""
     total = tl.full((1, 1, 1), 0, at[0].dtype)
     if strides is not None:
         for dim in tl.static_range(len(strides)):
@@ -64,16 +74,21 @@ def target_place(at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr) -> tl.tenso
 
 
 @device_function
+def _size(walk: tl.tuple, DIM: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    return walk.sizes[DIM] >> 1 if DIM > 0 else walk.sizes[DIM] // VECTOR * VECTOR
+
+
+@device_function
 def within_sizes(at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr, OF_GROUPS: tl.constexpr) -> tl.tensor:
     """Which values, or which groups, exist if short blocks are taken as whole."""
     mask = tl.full((1, 1, 1), 1, tl.int1)
     for dim in tl.static_range(len(at)):
         if walk.sizes[dim] is not None:
             if not OF_GROUPS:
-                mask = mask & (at[dim] < (walk.sizes[dim] if dim > 0 else walk.sizes[dim] // VECTOR * VECTOR))
+                mask = mask & (at[dim] < _size(walk, dim, VECTOR))
             elif walk.group is not None:
                 if walk.group[dim] is not None:
-                    mask = mask & (at[dim] < walk.sizes[dim])
+                    mask = mask & (at[dim] < _size(walk, dim, 1))
     return mask
 
 

@@ -7,7 +7,9 @@ from qgrad.kernels.triton.runtime import device_function
 
 @device_function
 def _low_bits(codes: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return (tl.where(mask, codes, 0).to(tl.uint32) << (32 - bits).to(tl.uint32) >> (32 - bits).to(tl.uint32)).to(tl.uint64)
+    return (tl.where(mask, codes, 0).to(tl.uint32) << (32 - bits).to(tl.uint32) >> (32 - bits).to(tl.uint32)).to(
+        tl.uint64
+    )
 
 
 @device_function

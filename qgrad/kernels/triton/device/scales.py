@@ -17,7 +17,7 @@ def _extreme_of_groups(x: tl.tensor, TILE: tl.constexpr, LARGEST: tl.constexpr) 
 
 @device_function
 def tile_range(x: tl.tensor, TILE: tl.constexpr, AFFINE: tl.constexpr) -> tl.tuple:
-    """How far the finite values of each group in the tile reach under zero and over it; twice the larger if not AFFINE."""
+    """How far each group's finite values reach under zero and over it. Unless AFFINE, both are the larger."""
     if AFFINE:
         finite = tl.where(is_finite(x), x, 0.0)
         below, above = _extreme_of_groups(finite, TILE, False), _extreme_of_groups(finite, TILE, True)
@@ -60,7 +60,9 @@ def tensor_scale_of(top: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl
 
 
 @device_function
-def _derive(below: tl.tensor, above: tl.tensor, tensor_scale: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl.tuple:
+def _derive(
+    below: tl.tensor, above: tl.tensor, tensor_scale: tl.tensor, record: tl.tensor, RULE: tl.constexpr
+) -> tl.tuple:
     largest, one = number(record, "largest"), tl.full((), 1.0, tl.float32)
     span = above + below if RULE == "affine" else tl.maximum(above, below)
     zero = span  # of use only if affine

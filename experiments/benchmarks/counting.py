@@ -1,0 +1,78 @@
+"""The training steps that benchmarks share, and a count of the kernels that a GPU would launch for one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qgrad
+
+SHAPE = (1, 28, 28)
+_NO_KERNEL = ("empty", "empty_like", "new_empty", "_unsafe_view", "_local_scalar_dense", "set_")
+
+
+class KernelCount(TorchDispatchMode):
+    """One for each torch op that computes, and for qgrad's operators each launch of Triton."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches = 0
+
+    def of(self, call: Callable[[], object]) -> int:
+        """Count those of `call` too."""
+        with self:
+            call()
+        return self.launches
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from qgrad.kernels.triton import runtime
+
+        with mock.patch.object(runtime, "run_kernel", side_effect=runtime.run_kernel) as run_kernel:
+            result = function(*args, **(kwargs or {}))
+        self.launches += run_kernel.call_count
+        is_key = function._opname == "full" and result.dtype is torch.int64 and not result.dim()  # it stays on the host
+        computes = not function.is_view and function._opname not in _NO_KERNEL and not is_key
+        self.launches += function.namespace == "aten" and computes
+        return result
+
+
+def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, shape: Sequence[int]) -> Callable[[], None]:
+    """A function that takes one step on a random batch of `shape`."""
+    # Fresh labels keep the model from fitting its batch, which would leave subnormal gradients.
+    device = next(model.parameters()).device
+    inputs, labels = torch.randn(*shape, device=device), torch.empty(shape[0], dtype=torch.int64, device=device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), labels.random_(10)).backward()
+        optimizer.step()
+
+    return step
+
+
+def sgd(model: nn.Module, **options: Any) -> torch.optim.SGD:
+    """The optimizer of the step benchmarks."""
+    return torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9, **options)
+
+
+def in_fixed_point(model: nn.Module, on_read: bool = False, **options: Any) -> torch.optim.Optimizer:
+    """Put weights, outputs, both gradients and momentum in q4.12:sr. With `on_read`, layers code the weights too."""
+    codec = qgrad.codec("q4.12:sr")
+    read = codec if on_read else None
+    qgrad.quantize_model(model, qgrad.Rule(weight=read, bias=read, output=qgrad.Quantizer(codec, codec)))
+    return qgrad.quantize_optimizer(sgd(model, **options), weights=codec, grads=codec, buffers=codec)
+
+
+def mlp_steps(
+    device: torch.device, hidden: tuple[int, int] = (1000, 1000), batch: int = 128
+) -> list[Callable[[], None]]:
+    """The MLP's step in float32 and in fixed point, with the multi-tensor SGD that a GPU gets."""
+    steps = []
+    for setup in (sgd, in_fixed_point):
+        layers = nn.Linear(784, hidden[0]), nn.ReLU(), nn.Linear(*hidden), nn.ReLU(), nn.Linear(hidden[1], 10)
+        model = nn.Sequential(nn.Flatten(), *layers).to(device)
+        steps.append(training_step(model, setup(model, foreach=True), (batch, *SHAPE)))
+    return steps

@@ -1,0 +1,46 @@
+"""What Triton's compiler makes of the kernels, for GPUs that need not be here. Each runs outside the interpreter."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[3]
+
+
+def outside_the_interpreter(*arguments):
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "QGRAD_BACKEND")
+    }
+    command = [sys.executable, Path(__file__).with_name("compile_all.py"), *arguments]
+    done = subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_every_kernel_compiles_exactly_without_spills_and_with_wide_loads(target):
+    found = outside_the_interpreter("faults", target)
+    source = "".join(path.read_text() for path in (ROOT / "qgrad/kernels/triton").glob("*.py"))
+    assert {each["kernel"] for each in found} == set(re.findall(r"def (\w+_kernel)\(\s*\w+: tl", source))
+    assert [each for each in found if each["faults"]] == []
+
+
+@pytest.mark.parametrize(("target", "expected"), [("sm_90", ["div.full", "fma"]), ("gfx942", ["fused"])])
+def test_the_search_for_faults_finds_those_of_tritons_defaults(target, expected):
+    found = " ".join(outside_the_interpreter("careless", target))
+    assert all(fault in found for fault in expected), found
+
+
+def test_a_sweep_over_widths_runs_one_kernel():
+    assert set(outside_the_interpreter("sweeps").values()) == {1}
+
+
+def test_the_probe_reaches_the_kernel_of_the_real_call():
+    assert outside_the_interpreter("unprobed") == []
