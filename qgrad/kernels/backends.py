@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -33,7 +34,7 @@ class Selection:
         check_choice("QGRAD_BACKEND", choice, CHOICES)
         self.choice, self.probe, self.probes_the_cpu = choice, Probe() if probe else None, probes_the_cpu
         self._routes: dict[tuple[str, torch.device, bool], Route] = {}
-        self._loaded: dict[str, Backend | None] = {"portable": portable}
+        self._loaded: dict[str, Backend | None] = {"portable": cast(Backend, portable)}
         for name in self._names(CPU):  # so that what is missing is told at once
             self._load(name)
 

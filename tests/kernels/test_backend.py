@@ -1,4 +1,7 @@
+import importlib
+import inspect
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +10,9 @@ import torch
 from support import assert_same
 
 import qgrad
+from qgrad.codecs import doctor
+from qgrad.kernels.backends import using
+from qgrad.kernels.interface import PARAMETERS
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
@@ -50,3 +56,47 @@ def test_a_missing_extension_is_reported_once():
 def test_import_is_light():
     heavy = {"hydra", "omegaconf", "wandb", "pandas", "torchvision", "sklearn", "torch._dynamo", "triton"}
     assert python(f"import sys, qgrad; print({heavy} & set(sys.modules))").stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["native", "portable", "triton"])
+def test_each_back_end_has_every_operation(request, name):
+    if name != "portable":
+        request.getfixturevalue(name)
+    module = importlib.import_module(f"qgrad.kernels.{name}")
+    for operation, parameters in PARAMETERS.items():
+        inspect.signature(getattr(module, operation)).bind(*parameters)
+    assert name == module.NAME == (qgrad.backend() if name != "portable" else qgrad.backend("xpu"))
+
+
+def test_triton_on_the_cpu_needs_the_interpreter():
+    pytest.importorskip("triton")
+    result = python("import qgrad", QGRAD_BACKEND="triton", TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    assert "QGRAD_BACKEND=triton needs a GPU, or TRITON_INTERPRET=1" in result.stderr
+
+
+def test_a_gpu_without_triton_is_told_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "qgrad.kernels.triton", None)
+    with using("auto"), pytest.warns(UserWarning, match="triton kernels did not load") as told:
+        assert [qgrad.backend(device) for device in ("cuda", "cuda:1")] == ["portable"] * 2
+    assert len(told) == 1
+
+
+def test_the_doctor(cli, native, monkeypatch):
+    monkeypatch.setattr(doctor, "CODECS", ("q4.12", "nvfp4"))
+    monkeypatch.setattr(doctor, "devices", lambda: [torch.device("cpu")])
+    run = cli("doctor")
+    assert run.status == 0 and "threads): native back end\nEvery kernel gives the bits" in run.out
+    assert re.search(r"\nnvfp4( +\d+\.\dx){3}\n", run.out)
+    monkeypatch.setattr("qgrad.kernels.native.tally", lambda x, coded, clipped: torch.zeros(7, dtype=torch.float64))
+    run = cli("doctor")
+    assert run.status == 1 and "native tally: its results differ" in run.out
+
+
+def test_a_subclass_that_rounds_its_own_way_keeps_it_beside_the_mask():
+    class Halved(qgrad.FixedPoint):
+        def round_trip(self, x, key, axis):
+            return super().round_trip(x, key, axis) / 2
+
+    x = torch.tensor([1.0, 9.0], requires_grad=True)
+    y = qgrad.Quantizer(Halved(4, 0), zero_clipped_grad=True)(x)
+    assert (y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()) == ([0.5, 3.5], [1, 0])

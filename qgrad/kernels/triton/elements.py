@@ -16,7 +16,7 @@ from qgrad.kernels.triton.device.numbers import at_least, at_most, floats, integ
 from qgrad.kernels.triton.device.random import read_key, thresholds
 from qgrad.kernels.triton.records import record_of
 from qgrad.kernels.triton.runtime import aligned, key_arguments, launch, readable, word_padded, zeros
-from qgrad.kernels.triton.tiling import Plan, plan
+from qgrad.kernels.triton.tiling import ABSENT, Plan, plan
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -29,9 +29,9 @@ def range_kernel(
     below, above = scales.tile_range(x, TILE, RULE == "affine")
     ranges = ranges.to(tl.pointer_type(tl.int32))  # magnitudes rise with their bits
     pointers, exists = ranges + memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
-    tl.atomic_max(pointers + groups, words(above), exists, sem="relaxed")
+    tl.atomic_max(pointers + groups, words(above), exists & (above > 0), sem="relaxed")
     if RULE == "affine":
-        tl.atomic_max(pointers, words(below), exists, sem="relaxed")
+        tl.atomic_max(pointers, words(below), exists & (below > 0), sem="relaxed")
     elif RULE == "two_level":
         tl.atomic_max(ranges + 2 * groups, tl.max(words(above)), sem="relaxed")
 
@@ -215,7 +215,7 @@ def round_values(
 
 def overwrite(x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None) -> None:
     """The round trip, in place. Only a tensor with gaps goes by way of another."""
-    if x.is_neg() or plan(x.shape, x.stride(), x.itemsize, None).walk.target is not None:
+    if x.is_neg() or plan(x.shape, x.stride(), x.itemsize, None).walk.target is not ABSENT:
         x.detach().copy_(round_values(x, element, key, grouping, given))
     else:
         _round(x, x, None, element, key, grouping, given)
@@ -269,5 +269,5 @@ def decode(
     programs, walk, tile, groups = plan(tuple(shape), None, dtype.itemsize, grouping)
     (form, record), y = record_of(element.text, data.device), data.new_empty(shape, dtype=dtype)
     starts = _sections(element, math.prod(shape), groups)[:2]
-    launch(decode_kernel, programs, aligned(data), y, *starts, record, walk, tile, form._replace(rounding="nearest"))
+    launch(decode_kernel, programs, aligned(data), y, *starts, record, walk, tile, form)
     return y

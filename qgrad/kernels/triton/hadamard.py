@@ -52,8 +52,11 @@ def _plan(
     dims, lengths = tiling.dimensions(shape, strides, tiling.contiguous_strides(padded), Grouping(width, axis), True)
     dims = tiling.merged([dim._replace(logical=0) for dim in reversed(dims)])
     launched = tiling.tiled(dims, lengths, tiling.TILE_VALUES if len(dims) > 1 else width, holds_groups=True)
-    group = launched.walk.group or (None,)
-    return launched, 2 - group.index(None), padded
+    return (
+        launched,
+        2 - [stride is tiling.ABSENT for stride in launched.walk.group or [tiling.ABSENT]].index(True),
+        padded,
+    )
 
 
 def hadamard(x: Tensor, width: int, axis: int) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from qgrad.kernels.formats import Element, Float, Grid, Smaq, Table, parse_format
@@ -71,6 +72,7 @@ def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple
     with np.errstate(over="ignore"):
         for name, number in numbers.items():
             (record if isinstance(number, float) else record.view(f"i{record.itemsize}"))[slot(name)] = number
+    form = Form(*map(tl.constexpr, form))  # Triton 3.6 takes no bare string out of a tuple
     return form, torch.from_numpy(np.concatenate([record, lookup.view(dtype)])).to(device)
 
 

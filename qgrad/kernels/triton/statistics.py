@@ -168,7 +168,7 @@ def ordered_walk(
         for counts_groups in (False, True)
     )
     sizes: Any = [tuple(dim.size for dim in part) for part in (within, across)]
-    return tiling.walk_of(within + across, lengths, sizes, (None,)), tiling.is_wide(dims)
+    return tiling.walk_of(within + across, lengths, sizes, tiling.ABSENT), tiling.is_wide(dims)
 
 
 def _sums(
@@ -190,7 +190,7 @@ def _sums(
         levels.append(-(-levels[-1] // SUM_SPAN))
     partials = x.new_empty(max(_MOST_TOTALS * rows * sum(levels[:-1]), 1), dtype=torch.float64)
     arrivals = zeros(max(rows * sum(levels[1:]), 1), torch.int32, x.device)
-    sums = Sums(purpose, sample is not None, SUM_SPAN // span, span.bit_length() - 1, wide)
+    sums = Sums(tl.constexpr(purpose), sample is not None, SUM_SPAN // span, span.bit_length() - 1, wide)
     programs, sizes = -(-rows // sums.rows) * levels[0], (rows, length, x.numel(), factor)
     launch(
         sums_kernel,

@@ -21,7 +21,10 @@ _ROW = 128  # one 128-bit load by each thread of a warp
 _MIDDLE = 32  # more would leave much of a tile empty where the size is no power of two
 _WIDE_FROM = 1 << 28  # from here on, a byte's offset among packed codes may not fit 32 bits
 
-Strides = tuple[int | None, ...]
+ABSENT = tl.constexpr(0)
+"""Stands in a `Walk` for what a kernel need not compute. Triton 3.6 cannot hold None in a nested tuple."""
+
+Strides = tuple[int, ...]
 
 
 class Dimension(NamedTuple):
@@ -42,10 +45,10 @@ class Dimension(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A kernel's run-time view of the dimensions. None stands for what it need not compute.
+    """A kernel's run-time view of the dimensions. Any field, and any number in one, may be `ABSENT`.
 
     Attributes:
-        counts: The tiles along each dimension but the last, `_disguised`; None for one tile.
+        counts: The tiles along each dimension but the last, `_disguised`, if there are several.
         sizes: Where a tile may reach past the end. All but the first are `_disguised`.
         edges: For each axis with a short last block, its strides and its length.
     """
@@ -53,10 +56,10 @@ class Walk(NamedTuple):
     counts: tuple[Any, ...]
     sizes: Strides
     source: Strides
-    target: Strides | None
-    logical: Strides | None
-    group: Strides | None
-    edges: tuple[tuple[Strides, int], ...] | None
+    target: Strides
+    logical: Strides
+    group: Strides
+    edges: tuple[tuple[Strides, int], ...]
 
 
 class Tile(NamedTuple):
@@ -142,16 +145,16 @@ def walk_of(dims: Sequence[Dimension], lengths: Sequence[int], counts: Sequence[
     _, source, target, logical, group, *edges = zip(*dims, strict=True)
 
     def sparse(strides: Sequence[int]) -> Strides:
-        return tuple(stride or None for stride in strides)
+        return tuple(stride or ABSENT for stride in strides)
 
     return Walk(
         tuple(counts),
         sizes,
         source,
-        None if target == source else target,
-        logical if any(logical) else None,
-        sparse(group) if any(group) else None,
-        tuple((sparse(strides), length) for strides, length in zip(edges, lengths, strict=False)) or None,
+        ABSENT if target == source else target,
+        logical if any(logical) else ABSENT,
+        sparse(group) if any(group) else ABSENT,
+        tuple((sparse(strides), length) for strides, length in zip(edges, lengths, strict=False)) or ABSENT,
     )
 
 
@@ -235,7 +238,7 @@ def tiled(
     lying = [extents[at] for at in sorted(extents)] + [1] * (len(dims) - len(extents))
     counts = [-(-dim.size // extent) for dim, extent in zip(dims, lying, strict=True)]
     sizes = tuple(
-        None if at > 2 or (dim.size == extent and at < len(dims) - 1) else dim.size
+        ABSENT if at > 2 or (dim.size == extent and at < len(dims) - 1) else dim.size
         for at, (dim, extent) in enumerate(zip(dims, lying, strict=True))
     )
     shape: Any = [*lying, 1, 1][2::-1]
@@ -247,7 +250,7 @@ def tiled(
     numbers = [dims[0].size, *lengths, *(each for dim in dims[1:] for each in (dim.source, dim.target, *dim[5:]))]
     vector = math.gcd(8, *numbers)
     tile = Tile(tuple(shape), split, tuple(shared), holds_groups, octets, vector if vector > 2 else 1, is_wide(dims))
-    steps = [*(None if count == 1 else _disguised(count) for count in counts[:-1]), None]
+    steps = [*(ABSENT if count == 1 else _disguised(count) for count in counts[:-1]), ABSENT]
     walk = walk_of(dims, lengths, steps, (sizes[0], *(size and _disguised(size) for size in sizes[1:])))
     if len(dims) > 1 and holds_groups and not dims[0].group and dims[1].source == lying[0]:
         walk = walk._replace(source=_with_constant_pitch(walk.source, lying[0]))

@@ -66,6 +66,7 @@ def test_each_form_on_ordinary_and_extreme_values(device, spec):
         ("int8@channel", (48, 40), 0),
         ("sign@channel", (3, 4, 700), 1),
         ("smaq", (5000,), None),
+        ("uint2@channel", (5, 2), 1),
         ("int5:sr", (), None),
     ],
 )

@@ -1,11 +1,18 @@
 """Finding a program's values, by the `Walk` and the `Tile` of `tiling`, and moving them as float32."""
 
+import triton
 import triton.language as tl
 
 from qgrad.kernels.triton.runtime import INTERPRETED, device_function
 
 # The interpreter's own conversion truncates.
 _BFLOAT16_BY_HAND = tl.constexpr(INTERPRETED)
+
+
+@triton.constexpr_function
+def _is_there(part: object) -> bool:
+    """Whether a part of a `Walk` is anything but `ABSENT`. Run-time numbers come as tensors."""
+    return not isinstance(part, int) or part != 0
 
 
 @device_function
@@ -29,7 +36,7 @@ def coordinates(walk: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Those of this program's values along each dimension. They broadcast to the tile's shape."""
     rest, steps = program(TILE.wide), ()
     for dim in tl.static_range(len(walk.counts) - 1):
-        if walk.counts[dim] is None:
+        if not _is_there(walk.counts[dim]):
             steps = steps + (0 * rest,)
         else:
             steps, rest = steps + (rest % (walk.counts[dim] >> 1),), rest // (walk.counts[dim] >> 1)
@@ -57,9 +64,9 @@ def coordinates(walk: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 def place(at: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
     """Coordinates times strides, summed. `// VECTOR * VECTOR` changes nothing, but lets the compiler load vectors."""
     total = tl.full((1, 1, 1), 0, at[0].dtype)
-    if strides is not None:
+    if _is_there(strides):
         for dim in tl.static_range(len(strides)):
-            if strides[dim] is not None:
+            if _is_there(strides[dim]):
                 total = total + at[dim] * (strides[dim] // VECTOR * VECTOR if dim > 0 else strides[dim])
     return total
 
@@ -67,7 +74,7 @@ def place(at: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
 @device_function
 def target_place(at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
     """Offsets in the result."""
-    if walk.target is None:
+    if not _is_there(walk.target):
         return place(at, walk.source, VECTOR)
     else:
         return place(at, walk.target, VECTOR)
@@ -83,11 +90,11 @@ def within_sizes(at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr, OF_GROUPS: 
     """Which values, or which groups, exist if short blocks are taken as whole."""
     mask = tl.full((1, 1, 1), 1, tl.int1)
     for dim in tl.static_range(len(at)):
-        if walk.sizes[dim] is not None:
+        if _is_there(walk.sizes[dim]):
             if not OF_GROUPS:
                 mask = mask & (at[dim] < _size(walk, dim, VECTOR))
-            elif walk.group is not None:
-                if walk.group[dim] is not None:
+            elif _is_there(walk.group):
+                if _is_there(walk.group[dim]):
                     mask = mask & (at[dim] < _size(walk, dim, 1))
     return mask
 
@@ -95,7 +102,7 @@ def within_sizes(at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr, OF_GROUPS: 
 @device_function
 def within_edges(mask: tl.tensor, at: tl.tuple, walk: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
     """`mask` without what fills up short blocks."""
-    if walk.edges is not None:
+    if _is_there(walk.edges):
         for edge in tl.static_range(len(walk.edges)):
             mask = mask & (place(at, walk.edges[edge][0], VECTOR) < walk.edges[edge][1] // VECTOR * VECTOR)
     return mask
