@@ -40,6 +40,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_command_lines(page, cli):
     for command in commands(page):
         arguments = shlex.split(command, comments=True)[1:]

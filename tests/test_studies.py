@@ -27,6 +27,7 @@ def results(folder):
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_a_few_steps_of_each_case(cli, tmp_path, name):
     data = next(entry["override /data"] for entry in settings(name)["defaults"] if "override /data" in entry)
     small = [*overrides(data, tmp_path), "trainer.batch_size=12", *["data.limit=null"] * (data != "text")]
@@ -45,6 +46,7 @@ def test_a_few_steps_of_each_case(cli, tmp_path, name):
     assert len({str(config | {"vars": None}) for config in configs}) == len(rows)
 
 
+@pytest.mark.slow
 def test_the_full_size_smaq_study_takes_a_step(cli, tmp_path):
     run = cli("experiment=smaq_cifar10", *overrides("cifar10", tmp_path), "model.width=8", steps=1)
     assert run.summary()["status"] == "finished" and run.summary()["compression/ratio_optimizer_momentum_buffer"] > 2

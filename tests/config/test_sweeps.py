@@ -77,6 +77,7 @@ def test_another_sweep_on_the_folder_changes_nothing(cli):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.slow
 def test_launchers(cli, fragile, launcher, monkeypatch):
     import joblib
 
@@ -93,6 +94,7 @@ def test_launchers(cli, fragile, launcher, monkeypatch):
     assert sweep.repeatable("1") == cli(*fragile, f"trainer.threads={threads}").repeatable()
 
 
+@pytest.mark.slow
 def test_optuna_trades_accuracy_against_compression(cli, fragile, tmp_path):
     import yaml
 

@@ -119,6 +119,7 @@ def test_compiles_as_one_graph():
     torch.testing.assert_close(outputs_and_gradients(compiled, x), outputs_and_gradients(model, x))
 
 
+@pytest.mark.slow
 def test_compiles_with_stochastic_rounding_and_a_meter():
     model = qgrad.quantize_model(
         nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)),

@@ -95,6 +95,7 @@ def check_sharding_changes_no_result():
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     from ranks import torchrun
 

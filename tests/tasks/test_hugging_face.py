@@ -12,6 +12,7 @@ from qgrad.tasks.hugging_face import hf, tokenizer_of
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.slow
 def test_a_pretrained_bert_fine_tunes_with_smaq_everywhere(cli, tmp_path, monkeypatch):
     """The one test that fetches anything: 90 MB, once."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)

@@ -89,6 +89,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_sigkill_mid_epoch(cli, tmp_path):
     arguments, folder = (*EVERYTHING, "trainer.checkpoint_every=5"), tmp_path / "killed"
     command = [sys.executable, "-c", KILLER, *arguments, "logger=none", f"hydra.run.dir={folder}"]

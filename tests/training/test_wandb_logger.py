@@ -67,6 +67,7 @@ def test_a_sweep_is_one_group_of_named_runs(cli):
     assert [of_kind(records, "exit")[0].exit_code for records in jobs] == [0, 1]  # the second diverged
 
 
+@pytest.mark.slow
 def test_without_credentials_there_is_no_prompt_and_no_request(tmp_path):
     with serving() as server:
         environment = {k: v for k, v in os.environ.items() if k not in ("WANDB_API_KEY", "WANDB_ERROR_REPORTING")}
@@ -156,6 +157,7 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(cli, at_step, tmp_path, sto
     assert (stored.state, stored.summary["sites"]["nrows"]) == ("finished", len(run.rows("sites")))
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_in_an_outage_is_logged_offline(cli):
     with serving(is_up=False):
         run = cli("logger.timeout=1", logger="wandb")
@@ -165,6 +167,7 @@ def test_a_run_that_starts_in_an_outage_is_logged_offline(cli):
     assert len(of_kind(read_offline_run(run.folder), "history")) == len(run.rows())
 
 
+@pytest.mark.slow
 def test_a_run_that_must_be_online_waits_at_its_checkpoint_for_the_outage_to_end(cli, at_step, tmp_path):
     def attempt(*settings):
         return cli("trainer.measure_every=1", *settings, steps=5, logger="wandb", folder=tmp_path / "run")
@@ -184,6 +187,7 @@ def test_a_run_that_must_be_online_waits_at_its_checkpoint_for_the_outage_to_end
     assert stored.rows() == run.rows()
 
 
+@pytest.mark.slow
 def test_an_outage_in_mid_run_costs_nothing_and_the_printed_command_makes_up_for_it(cli, at_step, monkeypatch):
     monkeypatch.setattr(wandb.Api, "_HTTP_TIMEOUT", 1)
     with serving() as server:

@@ -72,7 +72,8 @@ def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple
     with np.errstate(over="ignore"):
         for name, number in numbers.items():
             (record if isinstance(number, float) else record.view(f"i{record.itemsize}"))[slot(name)] = number
-    form = Form(*map(tl.constexpr, form))  # Triton 3.6 takes no bare string out of a tuple
+    # Triton 3.6 takes no bare string out of a tuple.
+    form = Form(*(tl.constexpr(each) if isinstance(each, str) else each for each in form))
     return form, torch.from_numpy(np.concatenate([record, lookup.view(dtype)])).to(device)
 
 
