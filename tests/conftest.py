@@ -90,6 +90,8 @@ def by_way_of_the_gpu(operation):
 
 @pytest.fixture(params=["native", "portable", pytest.param("triton", marks=pytest.mark.slow)])
 def backend(request):
+    if request.param == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
+        pytest.skip("too many values for the interpreter")
     if request.param != "portable":
         request.getfixturevalue(request.param)
     with using(request.param, probe=False):

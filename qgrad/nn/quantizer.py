@@ -112,7 +112,7 @@ class Quantizer(nn.Module):
                 step = self.observer.step()
         if torch.is_grad_enabled() and (x.requires_grad or step is not None):
             return StraightThrough.apply(x, step, self, axes, affine)
-        return self.code_values(x, axes, affine)[0]
+        return self.code_values(x, axes, affine)
 
     def axis_for(self, codec: Codec, axes: Axes) -> int | None:
         """The axis that `codec` gets here."""
@@ -142,12 +142,16 @@ class Quantizer(nn.Module):
                 stacklevel=1,
             )
 
-    def code_values(
+    def code_values(self, x: Tensor, axes: Axes, affine: Affine | None = None) -> Tensor:
+        """The forward direction, without autograd."""
+        return self._code_values(x, axes, affine)[0]
+
+    def _code_values(
         self, x: Tensor, axes: Axes, affine: Affine | None = None, finds_clipped: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The forward direction, without autograd; and if asked, a mask of the values out of range."""
         if affine is not None:
-            coded, clipped = self.code_values(normalised(x, affine), axes, None, finds_clipped)
+            coded, clipped = self._code_values(normalised(x, affine), axes, None, finds_clipped)
             return (coded * affine[0] + affine[1]).to(x.dtype), clipped
         codec = self.codec_in_force()
         if codec is None or self.forward_codec is None:

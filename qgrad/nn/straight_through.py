@@ -31,7 +31,7 @@ class StraightThrough(torch.autograd.Function):
         ctx.quantizer, ctx.axes = quantizer, axes
         ctx.parameter = x if quantizer.parameter_name is not None and not is_compiling() else None
         finds_clipped = quantizer.zero_clipped_grad or step is not None
-        coded, clipped = quantizer.code_values(x, axes, affine, finds_clipped)
+        coded, clipped = quantizer._code_values(x, axes, affine, finds_clipped)
         slope = None
         if clipped is not None:
             if step is not None:

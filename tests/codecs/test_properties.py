@@ -180,6 +180,7 @@ def test_degenerate_tensors(backend, name):
         "smaq",
     ],
 )
+@pytest.mark.large
 def test_stochastic_rounding_lands_on_a_neighbour_without_bias(backend, name):
     def with_rounding(mode):
         return qgrad.codec(qgrad.codec(name).fields() | {"rounding": mode})

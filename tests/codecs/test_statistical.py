@@ -16,6 +16,7 @@ def smaq_by_the_definition(x, mean, std, clip=False):
     return torch.where((z.abs() > 2.5) & (not clip), x, size * z.sign() * std + mean).float()
 
 
+@pytest.mark.large
 def test_smaq_on_gaussian_data():
     x = torch.randn(200_000) * 3 + 5
     assert (qgrad.codec("smaq")(x) - x).square().mean().sqrt() / 3 == pytest.approx(0.023, abs=0.001)
@@ -89,6 +90,7 @@ def test_s2fp8_stays_close(values):
     torch.testing.assert_close(y[0], x[0], rtol=0.2 if values[0] == 1e-8 else 0.01, atol=0)
 
 
+@pytest.mark.large
 def test_sign():
     assert qgrad.codec("sign")(torch.tensor([-6.0, 0, 1, 5])).tolist() == [-3, 3, 3, 3]
     x = torch.randn(3000, 1000)

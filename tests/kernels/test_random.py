@@ -7,6 +7,7 @@ from support import assert_same
 import qgrad
 from qgrad.kernels.random import random_words
 
+pytestmark = pytest.mark.large
 COUNT = 1 << 18
 COIN = qgrad.codec("q8.0:sr")
 

@@ -178,6 +178,7 @@ def test_the_thread_count_changes_nothing(native):
             assert_same(result, qgrad.matmul(a, b, "e5m2:sr4", 16, key=1))
 
 
+@pytest.mark.large
 def test_a_long_sum_is_swamped_unless_chunked(backend):
     ones = torch.ones(4096)
     assert qgrad.matmul(ones, ones, accumulate="fp16").item() == 2048

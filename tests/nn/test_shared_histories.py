@@ -26,6 +26,8 @@ STEPS = [
 EXPECTED = {"a": [5, 2, 2, 4], "b": [3, 1, 5, 7]}  # the larger of each pair, newest first
 RECIPE = ["model=mlp", "model.hidden=[8,8]", "data.limit=192", "policy=fp8_recipe", "trainer.accumulate=2"]
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("shared_histories")]
+
 
 @dataclass
 class Output:

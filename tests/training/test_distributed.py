@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import distributed
 
+pytestmark = pytest.mark.slow
 OWN_METHOD = """
 import os, torch, qgrad
 
