@@ -64,6 +64,7 @@ def _parsed(operation: str, arguments: Sequence[Any]) -> dict[str, Any]:
     return {name: _from_operator(name, value) for name, value in zip(PARAMETERS[operation], arguments, strict=False)}
 
 
+@torch._disable_dynamo  # where a graph breaks at an operator, the compiler would trace on into the kernels
 def _run(operation: str, *arguments: Any) -> Any:
     result = execute(operation, arguments[-1], *_parsed(operation, arguments).values())
     if operation == "encode":  # an operator's results must be tensors with memory of their own

@@ -82,6 +82,14 @@ def test_drawn_keys_are_those_of_eager_mode(compiler, is_checkpointed):
     torch.testing.assert_close(results[2:], results[:2], rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_a_broken_graph_leaves_the_kernels_untraced():
+    codec, x = qgrad.codec("smaq"), torch.randn(6, 40)  # the length of its code breaks the graph
+    compiled = torch.compile(lambda x: codec.encode(x, 3).decode(), backend="eager", dynamic=True)
+    assert_same(compiled(x), codec(x, 3))
+
+
 def test_one_graph_serves_every_size_and_key():
     codec, graphs = qgrad.codec("mxfp4:sr"), []
     compiled = torch.compile(lambda x, key: codec(x, key), dynamic=True, backend=lambda g, _: graphs.append(g) or g)
