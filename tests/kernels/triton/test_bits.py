@@ -154,6 +154,11 @@ def test_64_bit_offsets(device, triton, monkeypatch):
         assert_as_portable(device, all_of(qgrad.codec(name)), values(23, 59))  # a shape whose plan is not cached
 
 
+@pytest.mark.parametrize("key", [2**31, 2**32 - 1, 2**32, -1])
+def test_keys_at_the_ends_of_32_bits(device, key):
+    assert_as_portable(device, lambda x: [qgrad.codec("q4.2:sr")(x, key)], values(64))
+
+
 def test_random_bits_past_2_to_the_32(device):
     from triton_samples import random_words_kernel
 

@@ -22,7 +22,7 @@ def _scramble(x: tl.tensor, salt: tl.tensor) -> tl.tensor:
 def read_key(key: tl.tensor, key_at: tl.tensor) -> tl.tensor:
     """The int64 of `runtime.key_arguments`."""
     if key_at is None:
-        return tl.cast(key, tl.int64)
+        return tl.full((), 0, tl.int64) + key  # the interpreter would cast keys from 2^31 to 2^32 as int32s
     else:
         return tl.load(key_at)
 
