@@ -121,6 +121,9 @@ def _build(operation: str, described: dict[str, Any], is_wild: bool) -> dict[str
         else:
             encode = getattr(portable, operation.replace("decode", "encode"))
             built["data"] = encode(x, built.get("smaq") or built["element"], _KEY)
+    if operation == "smaq_encode" and built["x"].dtype is torch.float16:
+        # An escape stores a NaN's bits, and devices differ in those that they widen a float16 NaN to.
+        built["x"].masked_fill_(built["x"].isnan(), math.inf)
     if operation == "tally":  # the three have one shape
         for name in ("coded", "clipped"):
             built[name] = _tensor(described[name]._replace(shape=built["x"].shape), 1, is_wild)

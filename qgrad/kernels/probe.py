@@ -68,7 +68,7 @@ class Probe:
 
 def _compare(backend: Backend, miniature: Miniature, device: torch.device) -> str | None:
     """What is wrong, if anything."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         for is_wild in (False, True):  # one huge value would send the others under its scale to zero
             results = []
             for each, where in ((backend, device), (portable, torch.device("cpu"))):

@@ -33,5 +33,5 @@ def _on_the_cpu(operation: str, in_float64: bool, arguments: tuple[Any, ...]) ->
     if operation == "tally":  # it is bound for the host anyway, and the device may have no float64
         return result
     if isinstance(result, tuple):
-        return tuple(torch.as_tensor(each).to(first.device) for each in result)
+        return tuple(torch.as_tensor(each, device=first.device) for each in result)
     return result.to(first.device)

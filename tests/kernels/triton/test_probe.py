@@ -61,6 +61,24 @@ def test_a_kernel_that_passed_may_still_fail_to_launch(triton, probe, device, mo
         assert codec(x).item() == 1
 
 
+def test_a_default_device_does_not_disturb_it(probe, device):
+    x = torch.tensor([0.75], device=device)
+    with torch.device("meta"):
+        y = qgrad.codec("q8.0")(x)
+    assert (y.item(), probe.failures) == (1, {})
+
+
+def test_a_device_may_widen_a_float16_nan_to_any_nan(triton, probe, device, monkeypatch):
+    kernel = triton.smaq_encode
+
+    def with_one_nan(x, *rest):
+        return kernel(x.view(torch.int16).masked_fill(x.isnan(), 0x7FFF).view(x.dtype), *rest)
+
+    monkeypatch.setattr(triton, "smaq_encode", with_one_nan)
+    qgrad.codec("smaq").encode(torch.ones(512, dtype=torch.float16, device=device))
+    assert probe.failures == {}
+
+
 def test_it_runs_once_and_draws_no_random_number(probe, device, launched):
     codec, x = qgrad.codec("q4.4:sr"), torch.randn(40).to(device)
     torch.manual_seed(1)
