@@ -52,6 +52,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[$*]"
-	touch $@ .venv/installed
+# Only the extra's own requirements: asking pip for .[extra] would compile the extension again.
+.venv/installed-%: pyproject.toml | .venv/installed
+	$(BIN)/python .ci/extra-requirements $* > $@.txt
+	$(BIN)/python -m pip install -r $@.txt
+	mv $@.txt $@

@@ -1,4 +1,4 @@
-"""Builds the native kernels. Everything else about the package is in pyproject.toml."""
+"""Builds the native kernels and lists the packages. Everything else about the package is in pyproject.toml."""
 
 import os
 import platform
@@ -6,7 +6,7 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, CompileError
 
@@ -55,6 +55,7 @@ class BuildKernels(build_ext):
 
 
 setup(
+    packages=[*find_packages(include=["qgrad", "qgrad.*"], exclude=["qgrad.conf"]), "qgrad.conf"],
     ext_modules=[
         Extension(
             "qgrad.kernels._native",

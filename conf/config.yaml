@@ -21,6 +21,8 @@ quantizer:
   # auto is true for fixed point without a scale. Otherwise a saturated logit is pushed outward for ever, and
   # long runs collapse.
   zero_clipped_grad: auto
+  # ste, clipped, trust, ewgs, autograd or your own. Choosing one turns auto off.
+  estimator: null
 
 hydra:
   job:

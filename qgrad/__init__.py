@@ -3,8 +3,11 @@
 import importlib
 from types import ModuleType
 
+from qgrad import moved  # noqa: F401  (it lets old pickles find their classes)
 from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
 from qgrad.errors import SettingError
+from qgrad.export.integers import export_integers
+from qgrad.export.packed_files import load_packed, save_packed
 from qgrad.kernels.backends import backend
 from qgrad.metrics import Meter, Site
 from qgrad.nn import (
@@ -16,19 +19,17 @@ from qgrad.nn import (
     calibrate,
     compress_saved,
     coverage,
-    export_integers,
-    load_packed,
     matmul,
     ptq,
     qat,
     quantize_model,
     recover,
-    save_packed,
     set_policy,
     sites,
 )
 from qgrad.optim import GradientExchange, LossScaler, quantize_optimizer
 from qgrad.registry import register
+from qgrad.site_table import SiteTable
 
 __all__ = [
     "S2FP8",
@@ -49,6 +50,7 @@ __all__ = [
     "SettingError",
     "Sign",
     "Site",
+    "SiteTable",
     "SmaQ",
     "backend",
     "calibrate",

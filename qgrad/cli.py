@@ -6,13 +6,13 @@ import itertools
 import sys
 from collections.abc import Sequence
 
-from qgrad.codecs.catalogue import describe_formats
-from qgrad.codecs.doctor import examine
-from qgrad.config.build import build_job
+from qgrad.codecs.names.catalogue import describe_formats
+from qgrad.config.building.job import build_job
 from qgrad.config.compose import COMPOSITION_ERRORS, compose, explain, prepare, warn_of_overlays
 from qgrad.config.imports import load_imports
 from qgrad.config.launch import JobFailed, launch
 from qgrad.config.resolve import resolve
+from qgrad.doctor import examine
 from qgrad.errors import SettingError, nearest
 from qgrad.training.console import plain_warnings
 
@@ -81,7 +81,7 @@ def _sites(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = resolve(compose(options.overrides, options.config_dir), options.overrides)
     load_imports(config["imports"])
-    job, _ = build_job(config)
+    job, _ = build_job(config, shows_a_pass=True)
     print(job.sites)
 
 

@@ -12,6 +12,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., Any])
 SUPPLIED: dict[str, tuple[str, ...]] = {
     "codec": ("x",),
     "data": ("tokenizer",),
+    "estimator": ("gradient", "x", "coded", "clipped", "step", "span"),
     "logger": ("run",),
     "method": ("session",),
     "model": ("input_shape", "num_classes", "vocabulary"),
@@ -22,6 +23,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
 }
 
 _constructors: dict[str, dict[str, Callable[..., Any]]] = {group: {} for group in SUPPLIED}
+_yielding: set[Callable[..., Any]] = set()
 
 
 def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
@@ -38,9 +40,20 @@ def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
     def add(constructor: Constructor) -> Constructor:
         taken = _constructors[group].get(name)
         # The same definition may come again, as when a notebook cell is run twice.
-        if taken is not None and _origin(taken) != _origin(constructor):
+        if taken is not None and taken not in _yielding and _origin(taken) != _origin(constructor):
             raise SettingError(f"The {group} name '{name}' is taken by {_origin(taken)}. Choose another.")
         _constructors[group][name] = constructor
+        return constructor
+
+    return add
+
+
+def register_yielding(group: str, name: str) -> Callable[[Constructor], Constructor]:
+    """`register` for a built-in choice that is newer than some users' programs. Their own of that name wins."""
+
+    def add(constructor: Constructor) -> Constructor:
+        _yielding.add(constructor)
+        _constructors[group].setdefault(name, constructor)
         return constructor
 
     return add

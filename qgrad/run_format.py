@@ -42,6 +42,7 @@ class AddedKey:
 ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
+    AddedKey("quantizer", "estimator", None),
 )
 
 

@@ -55,7 +55,9 @@ def codecs(device: torch.device, side: int) -> None:
 
 def _gpt_step(recipe: str | None, device: torch.device, width: int, layers: int, tokens: tuple[int, int]) -> Callable:
     # By its file, since the package around it needs torchvision and scikit-learn.
-    gpt = runpy.run_path(str(Path(qgrad.__file__).parent / "tasks/gpt.py"), run_name="qgrad.tasks.gpt")["gpt"]
+    gpt = runpy.run_path(str(Path(qgrad.__file__).parent / "tasks/models/gpt.py"), run_name="qgrad.tasks.models.gpt")[
+        "gpt"
+    ]
     model = gpt(tokens[1:], 256, 256, layers=layers, width=width, heads=width // 64).to(device)
     if recipe is not None:  # as the presets do
         qgrad.quantize_model(model, qgrad.Policy({"ends": qgrad.Rule(index=[0, -1])}, qgrad.Rule(matmuls=recipe)))

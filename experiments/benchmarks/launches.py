@@ -9,7 +9,7 @@ import qgrad
 from experiments.benchmarks import assembly
 from experiments.benchmarks.counting import KernelCount, mlp_steps
 from experiments.benchmarks.timing import print_table
-from qgrad.codecs.square import Square
+from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
 
 SHAPE = (1024, 1024)

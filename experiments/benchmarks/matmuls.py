@@ -8,7 +8,7 @@ from torch import nn
 
 import qgrad
 from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
-from qgrad.tasks.gpt import gpt
+from qgrad.tasks.models.gpt import gpt
 
 ROWS, DEPTH, COLUMNS = 128, 256, 256
 BATCHES, CONTEXT, VOCABULARY = (16, 64), 128, 80

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from experiments.benchmarks.counting import SHAPE, in_fixed_point, sgd, training_step
 from experiments.benchmarks.peers import fixed_point_peers
 from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
-from qgrad.tasks.models import cnn, mlp
+from qgrad.tasks.models.classifiers import cnn, mlp
 
 MODELS = {"MLP": lambda: mlp(SHAPE, 10, hidden=(1000, 1000)), "CNN": lambda: cnn(SHAPE, 10)}
 

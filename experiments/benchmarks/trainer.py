@@ -16,7 +16,7 @@ import qgrad
 from experiments.benchmarks.processes import in_fresh_process, resident_bytes
 from experiments.benchmarks.timing import Candidates, compare, print_table
 from qgrad.tasks import Data
-from qgrad.tasks.models import cnn, mlp
+from qgrad.tasks.models.classifiers import cnn, mlp
 from qgrad.training.learner import Phase
 from qgrad.training.settings import TrainerSettings
 from qgrad.training.trainer import Trainer

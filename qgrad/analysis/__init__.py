@@ -7,15 +7,20 @@ from qgrad.analysis.frames import load_history, load_runs, load_sites
 from qgrad.analysis.seeds import aggregate
 
 if TYPE_CHECKING:
-    from qgrad.analysis.curves import plot_curves
     from qgrad.analysis.page import report
-    from qgrad.analysis.pareto import plot_pareto
-    from qgrad.analysis.site_map import plot_sites
+    from qgrad.analysis.plots.curves import plot_curves
+    from qgrad.analysis.plots.pareto import plot_pareto
+    from qgrad.analysis.plots.site_map import plot_sites
 
 __all__ = ["aggregate", "load_history", "load_runs", "load_sites", "plot_curves", "plot_pareto", "plot_sites", "report"]
 
 # These import matplotlib, which a script that only loads runs should not wait for.
-_DRAWING = {"plot_curves": "curves", "plot_pareto": "pareto", "plot_sites": "site_map", "report": "page"}
+_DRAWING = {
+    "plot_curves": "plots.curves",
+    "plot_pareto": "plots.pareto",
+    "plot_sites": "plots.site_map",
+    "report": "page",
+}
 
 
 def __getattr__(name: str) -> Any:

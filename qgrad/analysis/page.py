@@ -15,16 +15,16 @@ from matplotlib.figure import Figure
 
 from qgrad.analysis.columns import BITS, Names, is_figure, lower_is_better, main_score
 from qgrad.analysis.configs import Config, show, split
-from qgrad.analysis.curves import draw_curves
-from qgrad.analysis.drawing import legend_label
 from qgrad.analysis.frames import Place, Source, history_frame, read, runs_frame, sites_frame
-from qgrad.analysis.pareto import draw_pareto
+from qgrad.analysis.plots.curves import draw_curves
+from qgrad.analysis.plots.drawing import legend_label
+from qgrad.analysis.plots.pareto import draw_pareto
+from qgrad.analysis.plots.site_map import draw_sites
 from qgrad.analysis.records import Record
 from qgrad.analysis.seeds import summarize
-from qgrad.analysis.site_map import draw_sites
+from qgrad.common.files import replacing
+from qgrad.common.tables import format_table
 from qgrad.errors import SettingError
-from qgrad.files import replacing
-from qgrad.tables import format_table
 
 _CURVES_A_PLOT, _MOST_CURVES, _MOST_MAPS, _DPI = 8, 40, 12, 140
 _STYLE = """

@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from qgrad import registry
-from qgrad.codecs import spelling
+from qgrad.codecs.names import spelling
 from qgrad.codecs.packed import Packed
 from qgrad.kernels.random import Key
 
@@ -21,7 +21,8 @@ class Codec:
     """A frozen description of a lossy code. Calling it makes the round trip.
 
     A subclass is a frozen dataclass that defines `round_trip` and `size_bits`. To really save
-    memory it also defines `pack` and `unpack`.
+    memory it also defines `pack` and `unpack`. All else that qgrad asks of a codec is declared here, each with the
+    default that is safe for a codec of which nothing is known.
     """
 
     def __call__(self, x: Tensor, key: Key = None, axis: int | None = None) -> Tensor:
@@ -86,6 +87,103 @@ class Codec:
     @property
     def bits_per_value(self) -> float | None:
         """The bits of one value with its share of block scales, or None if they depend on the data."""
+        return None
+
+    @property
+    def can_pack(self) -> bool:
+        """Whether `encode` holds less than the round trip at full width."""
+        return type(self).pack is not Codec.pack
+
+    @property
+    def may_draw_random_bits(self) -> bool:
+        """Whether the result may depend on the key."""
+        return True
+
+    def rounding_to_nearest(self) -> "Codec":
+        """The same code for values that are on its grid already, which must not be rounded at random again."""
+        return self
+
+    @property
+    def may_zero_positives(self) -> bool:
+        """Whether it may round a value as small as a squared gradient to zero, which ruins a second moment."""
+        return True
+
+    def keeping_positives(self) -> "Codec":
+        """A variant that never does, if there is one; otherwise this codec."""
+        return self
+
+    @property
+    def has_fixed_range(self) -> bool:
+        """Whether a smaller tensor has fewer `clipped` values, so that a dynamic loss scale must avoid them."""
+        return True
+
+    @property
+    def overflows_to_infinity(self) -> bool:
+        """Whether a value beyond the range comes out not finite, rather than saturated."""
+        return False
+
+    @property
+    def significant_bits(self) -> int | None:
+        """Those of its finest value, if that is known. More than TF32 keeps get a warning on a GPU."""
+        return None
+
+    @property
+    def fixed_point_step(self) -> float | None:
+        """The step, if this is fixed point without a scale."""
+        return None
+
+    @property
+    def has_integer_codes(self) -> bool:
+        """Whether it is one of qgrad's formats whose values are integers times a scale, as `export_integers` needs."""
+        return False
+
+    @property
+    def can_hold_sums(self) -> bool:
+        """Whether it is one of qgrad's formats that the narrow accumulator runs in."""
+        return False
+
+    @property
+    def undoes_batch_norm(self) -> bool:
+        """Whether a BatchNorm's output is to be coded with the layer's gain and shift undone."""
+        return False
+
+    @property
+    def takes_a_range(self) -> bool:
+        """Whether it is one of qgrad's formats whose scales follow from a range, so that `with_range` can fix them."""
+        return False
+
+    def with_range(self, ends: Tensor) -> "Codec":
+        """This code with its scales fixed: `ends` is how far each group goes under zero (row 0) and over it (row 1)."""
+        raise NotImplementedError(f"{self} takes no range.")
+
+    def in_squares(self) -> "Codec | None":
+        """This block code with one scale for each square of the last two axes, if it can do that."""
+        return None
+
+    @property
+    def has_spacing(self) -> bool:
+        """Whether it defines `spacing`."""
+        return type(self).spacing is not Codec.spacing
+
+    def spacing(self, x: Tensor, axis: int | None = None) -> tuple[Tensor, Tensor]:
+        """For each value, the step between the codes around it, and the distance from the lowest code to the highest.
+
+        Both broadcast to `x`. The estimators `trust` and `ewgs` need them.
+        """
+        raise NotImplementedError(f"{self} does not know its steps.")
+
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether autograd may be able to follow `as_written`."""
+        return True
+
+    def as_written(self, x: Tensor, axis: int | None = None) -> Tensor:
+        """The round trip with whatever gradient its own code gives it, for the estimator `autograd`."""
+        return self.round_trip(x, None, axis)
+
+    @property
+    def learnable_module(self) -> nn.Module | None:
+        """The module that it runs, whose parameters the estimator `autograd` trains."""
         return None
 
     def fields(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Packed:
         data: The bytes: headers, scales and bit-packed codes, on the device of the original.
         invalid: Set if the original held a NaN, or overflowed to an infinity, that the code has no room for.
             It then decodes to all NaN, so that divergence is never hidden.
-        room: Internal. Float32 CPU memory, one value each, that `decode` may use instead of fresh memory.
+        out: Internal. Float32 CPU memory, one value each, that `decode` may use instead of fresh memory.
     """
 
     codec: "Codec"
@@ -28,7 +28,7 @@ class Packed:
     dtype: torch.dtype
     axis: int | None = None
     invalid: bool | Tensor = False
-    room: Tensor | None = field(default=None, repr=False)
+    out: Tensor | None = field(default=None, repr=False)
 
     @property
     def nbytes(self) -> int:

@@ -19,16 +19,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from qgrad.config import gpus, search, sweep
-from qgrad.config.build import build_job
+from qgrad.config.building.job import build_job
 from qgrad.config.compose import CONFIG_MODULE
 from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import build_choice, resolve
 from qgrad.errors import SettingError, check_whole
-from qgrad.training import ranks
 from qgrad.training.console import describe_result, plain_warnings
-from qgrad.training.folder import final_summary, run_id
 from qgrad.training.job import describe_error, record_failure, run_job
-from qgrad.training.logs import Logger, Run
+from qgrad.training.machine import ranks
+from qgrad.training.records.folder import final_summary, run_id
+from qgrad.training.records.logs import Logger, Run
 
 
 class JobFailed(Exception):

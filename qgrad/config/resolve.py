@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qgrad import registry
-from qgrad.codecs.names import codec, optional_codec
+from qgrad.codecs.names.building import codec, optional_codec
 from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
@@ -127,7 +127,7 @@ def _child(node: Any, key: str) -> dict[str, Any]:
 def _clear_unused_quantizer(plain: dict[str, Any], given: list[tuple[str, Any]]) -> None:
     """These methods bring their own codecs, and a run's config must not show a default that it never used."""
     if _child(plain, "method").get("kind") in ("ptq", "qat") and not any(
-        key.startswith("quantizer") for key, _ in given
+        key.startswith("quantizer") and not key.startswith("quantizer.estimator") for key, _ in given
     ):
         quantizer = plain["quantizer"]
         with within("quantizer"):

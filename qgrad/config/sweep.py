@@ -10,10 +10,10 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from qgrad.files import replacing
-from qgrad.tables import format_table
-from qgrad.training import ranks
+from qgrad.common.files import replacing
+from qgrad.common.tables import format_table
 from qgrad.training.console import format_score
+from qgrad.training.machine import ranks
 
 _NOTES = ".jobs"
 _started: list[tuple[Path, bytes | None]] = []

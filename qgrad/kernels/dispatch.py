@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, float64
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
+from qgrad.common.torch_private import count_dispatch_modes, is_jit_tracing, is_traced_tensor, is_transforming
 from qgrad.kernels import operators, portable
 from qgrad.kernels.formats import Element, Float, Grid, Smaq
 from qgrad.kernels.layout import Grouping
-from qgrad.kernels.portable import values
+from qgrad.kernels.portable.elements import values
 from qgrad.kernels.random import Key, draw_key, draw_key_tensor
 from qgrad.kernels.routing import execute
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.int16}
 _EAGER, _OPERATOR, _TORCH_OPS = range(3)
 
 
@@ -29,11 +28,16 @@ def _way(x: Tensor) -> int:
     """Kernels write through raw pointers, which no tracer, transform or tensor subclass sees."""
     if is_dynamo_compiling():
         return _OPERATOR if type(x) in _PLAIN else _TORCH_OPS
-    if _is_tracing() or _are_functorch_transforms_active():
+    if is_jit_tracing() or is_transforming():
         return _TORCH_OPS
     if type(x) in _PLAIN:
-        return _OPERATOR if _len_torch_dispatch_stack() else _EAGER
-    return _OPERATOR if isinstance(x, FakeTensor | FunctionalTensor) else _TORCH_OPS
+        return _OPERATOR if count_dispatch_modes() else _EAGER
+    return _OPERATOR if is_traced_tensor(x) else _TORCH_OPS
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is an ordinary tensor, and nothing traces or transforms it."""
+    return _way(x) == _EAGER
 
 
 def can_read_for_free(x: Tensor) -> bool:
@@ -128,6 +132,17 @@ def unpack_codes(data: Tensor, bits: int, count: int) -> Tensor:
     return _run(_way(data), "unpack_codes", False, data, bits, count)
 
 
+def fingerprint(x: Tensor) -> Tensor:
+    """An int64 that depends on every bit of a float tensor, and on its place."""
+    if not x.numel():
+        return x.new_zeros((), dtype=torch.int64)
+    x = x.resolve_neg()
+    if x.dtype is float64:  # each is two words, which needs a last axis of stride 1
+        x = x.unsqueeze(-1)
+    codes = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).view(_WORDS.get(x.dtype, torch.int32))
+    return _run(_way(codes), "fingerprint", False, codes)
+
+
 def smaq_round(x: Tensor, smaq: Smaq, key: Key) -> Tensor:
     """SmaQ's round trip. Here and below, `x` is no float64."""
     way = _way(x)
@@ -190,6 +205,11 @@ def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
         order = sorted(range(x.dim()), key=x.stride, reverse=True)
         x, coded, clipped = (each.permute(order) for each in (x, coded, clipped))
     return _run(max(_way(x), _way(coded)), "tally", float64 in (x.dtype, coded.dtype), x, coded, clipped)
+
+
+def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor | None:
+    """What takes each value from the element format back, in a shape that broadcasts to `x`. None without a scale."""
+    return values.scales_of(x, element, grouping, given)
 
 
 def read_integers(

@@ -52,7 +52,7 @@ class Element(Format):
 
     Attributes:
         low, high: The limits in force, before any scale.
-        scale_rule: How a group's scale follows from its values; see `portable/scales.py`.
+        scale_rule: How a group's scale follows from its values; see `portable/elements/scales.py`.
         largest: The value that a scale maps the largest magnitude to.
         limit: The largest magnitude after scaling back.
         positive_floor: What a positive value is raised to before rounding, if it is smaller.

@@ -73,6 +73,9 @@ class Backend(Protocol):
     def unpack_codes(self, data: Tensor, bits: int, count: int) -> Tensor:
         """`count` codes of fewer than 32 bits, as int32."""
 
+    def fingerprint(self, codes: Tensor) -> Tensor:
+        """The int64 of `portable/fingerprint.py`, for 16-bit or 32-bit integers."""
+
     def smaq_round(self, x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
         """SmaQ's round trip."""
 

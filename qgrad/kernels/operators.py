@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgrad.common.torch_private import never_compiled
 from qgrad.kernels.formats import HEADER_BYTES, Element, Format, parse_format
 from qgrad.kernels.interface import PARAMETERS
 from qgrad.kernels.layout import Grouping
@@ -64,7 +65,7 @@ def _parsed(operation: str, arguments: Sequence[Any]) -> dict[str, Any]:
     return {name: _from_operator(name, value) for name, value in zip(PARAMETERS[operation], arguments, strict=False)}
 
 
-@torch._disable_dynamo  # where a graph breaks at an operator, the compiler would trace on into the kernels
+@never_compiled  # where a graph breaks at an operator, the compiler would trace on into the kernels
 def _run(operation: str, *arguments: Any) -> Any:
     result = execute(operation, arguments[-1], *_parsed(operation, arguments).values())
     if operation == "encode":  # an operator's results must be tensors with memory of their own
@@ -107,6 +108,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "mean_magnitudes": lambda x, grouping: x.new_empty(grouping.total(x.shape), dtype=torch.float32),
     "pack_codes": lambda codes, bits: _bytes(codes, (codes.numel() * bits + 7) // 8),
     "unpack_codes": lambda data, bits, count: data.new_empty(count, dtype=torch.int32),
+    "fingerprint": lambda codes: codes.new_empty((), dtype=torch.int64),
     "smaq_counts": lambda x, smaq: x.new_empty(2, dtype=torch.int64),
     "smaq_encode": lambda x, **_: _bytes(x, torch.library.get_ctx().new_dynamic_size()),
     "s2fp8_encode": lambda x, **_: _bytes(x, math.prod(x.shape) + HEADER_BYTES),

@@ -52,7 +52,8 @@ def _hash(x: Any, salt: Any) -> Any:
     return ((x ^ (x >> 15) ^ salt) * 0x735A2D97) & _WORD
 
 
-def _scramble(x: Any, salt: Any) -> Any:
+def scramble(x: Any, salt: Any) -> Any:
+    """A one-to-one mix of 32 bits."""
     x = _hash(x, salt)
     return x ^ (x >> 15)  # thresholds use the top bits only, but a key's low bits matter too
 
@@ -60,8 +61,8 @@ def _scramble(x: Any, salt: Any) -> Any:
 def random_words(key: int | Tensor, index: Tensor) -> Tensor:
     """32 random bits, in int64, for each logical index."""
     low, high = key & _WORD, (key >> 32) & _WORD
-    offset = _scramble(low ^ 0x9E3779B9, _scramble(high, 0x85EBCA6B))
-    salt = (_scramble(high ^ offset, 0xC2B2AE35) + (index >> 32) * 0x27D4EB2F) & _WORD
+    offset = scramble(low ^ 0x9E3779B9, scramble(high, 0x85EBCA6B))
+    salt = (scramble(high ^ offset, 0xC2B2AE35) + (index >> 32) * 0x27D4EB2F) & _WORD
     return _hash((index + offset) & _WORD, salt)
 
 

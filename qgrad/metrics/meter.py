@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
-from qgrad.codecs.ranged import Ranged
+from qgrad.common.readback import copied_at_once
+from qgrad.common.sharding import as_optimized
+from qgrad.common.torch_private import backward_task
 from qgrad.metrics.site import Site
 from qgrad.metrics.tally import Reading, Tally, measure
-from qgrad.readback import copied_at_once
-from qgrad.sharding import as_optimized
 
 # Shared by all threads, because on an accelerator the backward pass runs in another one.
 active: list["Meter"] = []
@@ -33,7 +33,7 @@ class _Coding(NamedTuple):
 
     site: Site
     tag: str
-    codec: Codec
+    codec: str
     reading: Reading
     parameter: Tensor | None
     occasion: object
@@ -152,9 +152,7 @@ class Meter:
             totals[tag] += use.tally
         return totals
 
-    def _add(
-        self, site: Site, tag: str, codec: Codec, tally: Tally, parameter: Tensor | None, occasion: object
-    ) -> None:
+    def _add(self, site: Site, tag: str, codec: str, tally: Tally, parameter: Tensor | None, occasion: object) -> None:
         if parameter is None:
             self._by_tag[tag] += tally
         else:
@@ -185,9 +183,7 @@ class Meter:
 class ActivationMeter(Meter):
     """For a replica of a model: leaves out parameters, their gradients and the optimizer's state."""
 
-    def _add(
-        self, site: Site, tag: str, codec: Codec, tally: Tally, parameter: Tensor | None, occasion: object
-    ) -> None:
+    def _add(self, site: Site, tag: str, codec: str, tally: Tally, parameter: Tensor | None, occasion: object) -> None:
         if parameter is None and occasion != OPTIMIZER_STEP:
             super()._add(site, tag, codec, tally, parameter, occasion)
 
@@ -195,8 +191,8 @@ class ActivationMeter(Meter):
         return super().sums() | {"updates": (0, 0)}
 
 
-def _address(site: Site, tag: str, codec: Codec) -> tuple[Any, ...]:
-    return site.path, site.role, site.parameter, tag, str(codec)
+def _address(site: Site, tag: str, codec: str) -> tuple[Any, ...]:
+    return *site.address, tag, codec
 
 
 def record(
@@ -215,9 +211,8 @@ def record(
     `parameter` is the one that `x` is, or is the gradient of. It counts once per `occasion`.
     """
     if x.numel():
-        plain = codec.codec if isinstance(codec, Ranged) else codec
         parameter = None if parameter is None else as_optimized(parameter)
-        coding = _Coding(site, tag, plain, measure(codec, x, coded, axis), parameter, occasion, in_totals)
+        coding = _Coding(site, tag, str(codec), measure(codec, x, coded, axis), parameter, occasion, in_totals)
         for meter in active:
             with _lock:
                 meter._unread.append(coding)
@@ -263,5 +258,5 @@ def forward_pass() -> object:
 
 def backward_pass() -> object:
     """What identifies the backward pass under way, or None outside one."""
-    task = torch._C._current_graph_task_id()
-    return None if task < 0 else ("backward", task)
+    task = backward_task()
+    return None if task is None else ("backward", task)

@@ -82,5 +82,6 @@ class Reading(NamedTuple):
 def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading:
     """What `codec` did in turning the non-empty `x` into `coded`. It does not wait for the device."""
     x, coded = x.detach(), coded.detach()
-    clipped = codec.clipped(x, axis).bool().expand_as(x)
+    clipped = codec.clipped(x, axis).bool()
+    clipped = clipped.reshape(x.shape) if clipped.numel() == x.numel() else clipped.expand_as(x)
     return Reading(x.numel(), codec.size_bits(x, axis), dispatch.tally(x, coded, clipped))

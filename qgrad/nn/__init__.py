@@ -1,19 +1,22 @@
 """Quantizers, the rules and policies that attach them to a model, and calibration."""
 
-from qgrad.nn.accumulation import matmul
-from qgrad.nn.attached import QuantizedLayer
-from qgrad.nn.calibration import calibrate, ptq, qat
-from qgrad.nn.convert import quantize_model, recover, set_policy
-from qgrad.nn.coverage import coverage, sites
-from qgrad.nn.layers import register_layer
-from qgrad.nn.modules import Add, MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
-from qgrad.nn.observers import Observer
-from qgrad.nn.policy import Policy, Rule
-from qgrad.nn.quantizer import Quantizer
-from qgrad.nn.recipes import Matmuls, Operand
-from qgrad.nn.saved import compress_saved
-from qgrad.nn.shared_histories import reduce_histories
-from qgrad.nn.weight_files import export_integers, load_packed, save_packed
+import importlib
+from typing import Any
+
+from qgrad.nn.conversion.convert import quantize_model, recover, set_policy
+from qgrad.nn.conversion.coverage import coverage, sites
+from qgrad.nn.conversion.post_training import ptq, qat
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.modules import Add, MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
+from qgrad.nn.layers.shared_histories import reduce_histories
+from qgrad.nn.layers.stock import register_layer
+from qgrad.nn.products.accumulation import matmul
+from qgrad.nn.products.recipes import Matmuls, Operand
+from qgrad.nn.quantizers.calibration import calibrate
+from qgrad.nn.quantizers.observers import Observer
+from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.rules.policy import Policy, Rule
+from qgrad.nn.saved.compress import compress_saved
 
 __all__ = [
     "Add",
@@ -44,3 +47,9 @@ __all__ = [
     "set_policy",
     "sites",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("export_integers", "load_packed", "save_packed"):  # they live in a package above this one
+        return getattr(importlib.import_module("qgrad"), name)
+    raise AttributeError(f"module 'qgrad.nn' has no attribute '{name}'")

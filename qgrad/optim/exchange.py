@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from qgrad.codecs import Codec, Packed
-from qgrad.codecs.names import CodecLike, optional_codec
+from qgrad.codecs.names.building import CodecLike, optional_codec
 from qgrad.errors import SettingError, check_flag, check_whole
 from qgrad.optim.stream import stream_key
 

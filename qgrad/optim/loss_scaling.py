@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from qgrad.common.sharding import local
 from qgrad.errors import SettingError, check_flag, check_number, check_whole
-from qgrad.metrics import overflow
+from qgrad.metrics.reporting import watching_overflows
 from qgrad.optim.quantize import QuantizedOptimizer
-from qgrad.sharding import local
 
 
 class LossScaler:
@@ -49,7 +49,7 @@ class LossScaler:
         if not self.dynamic:
             (loss * self.scale).backward()
             return
-        with overflow.watching() as flags:
+        with watching_overflows() as flags:
             (loss * self.scale).backward()
         self._overflows += flags
 

@@ -7,15 +7,19 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qgrad.codecs.names import CodecLike
+from qgrad.codecs import Codec
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.names.building import CodecLike
+from qgrad.common.subclassing import subclass
 from qgrad.errors import SettingError, check_flag, check_whole
-from qgrad.metrics.site import Site
-from qgrad.optim import footprint, state
-from qgrad.optim.inventory import describe, stock_step
-from qgrad.optim.packing import warn_of_limits
-from qgrad.optim.plan import Coding, Planner, is_kahan
+from qgrad.metrics.site import Address, Site
+from qgrad.optim import state_dict as state
+from qgrad.optim.packed_state import warn_of_limits
+from qgrad.optim.settings import Planner, is_kahan
+from qgrad.optim.state import footprint
+from qgrad.optim.state.inventory import describe, stock_step
 from qgrad.optim.stepper import Stepper
-from qgrad.subclassing import subclass
+from qgrad.optim.steps import take_step
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -65,11 +69,11 @@ def quantize_optimizer(
     if planner.names and not any(p in planner.names for group in optimizer.param_groups for p in group["params"]):
         raise SettingError("weights: The optimizer holds none of this model's parameters.")
     wants_kahan = is_kahan(accumulator) or any(is_kahan(group.get("accumulator")) for group in optimizer.param_groups)
-    if wants_kahan and not any(member.is_kahan for member in planner.members(optimizer)):
+    if wants_kahan and not any(member.is_kahan for member in planner.settings_of(optimizer)):
         raise SettingError("accumulator: Kahan compensation needs weights that are rounded. Give `weights` a codec.")
     check_flag("packed", packed)
     if packed:
-        members = list(planner.members(optimizer))
+        members = list(planner.settings_of(optimizer))
         if not any(member.state_codecs() for member in members):
             raise SettingError("packed needs something to pack. Give `buffers` or `accumulator` a codec.")
         warn_of_limits(optimizer, type(optimizer), members)
@@ -93,11 +97,11 @@ class QuantizedOptimizer(Optimizer):
         self._opt_called = True
         stock = functools.partial(stock_step(self._stepper.stock_class), self)
         if args and callable(args[0]):
-            return self._stepper.step(self, lambda closure: stock(closure, *args[1:], **kwargs), args[0])
+            return take_step(self._stepper, self, lambda closure: stock(closure, *args[1:], **kwargs), args[0])
         if kwargs.get("closure") is not None:
             closure = kwargs.pop("closure")
-            return self._stepper.step(self, lambda closure: stock(*args, closure=closure, **kwargs), closure)
-        return self._stepper.step(self, lambda: stock(*args, **kwargs), None)
+            return take_step(self._stepper, self, lambda closure: stock(*args, closure=closure, **kwargs), closure)
+        return take_step(self._stepper, self, lambda: stock(*args, **kwargs), None)
 
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)  # so that torch wraps it no further
 
@@ -135,13 +139,13 @@ class QuantizedOptimizer(Optimizer):
 
     def weight_codings(self) -> dict[Tensor, Coding]:
         """The codec and axis of each parameter that is stored on a grid."""
-        return {m.parameter: m.weights for m in self._stepper.planner.members(self) if m.weights is not None}
+        return {m.parameter: m.weights for m in self._stepper.planner.settings_of(self) if m.weights is not None}
 
     def sites(self) -> list[Site]:
         """The tensors that a step codes. A foreign optimizer's buffers appear once it has stepped."""
         predicted = self._stepper.inventory.predict(self) or {}
         found = []
-        for member in self._stepper.planner.members(self):
+        for member in self._stepper.planner.settings_of(self):
             parameter = member.parameter
             codecs = {"weight": member.weights.codec if member.weights else None}
             if parameter.requires_grad:
@@ -153,3 +157,9 @@ class QuantizedOptimizer(Optimizer):
                 codecs |= {f"optimizer_{name}": member.buffers.codec_for(name, buffers[name]) for name in buffers}
             found += [Site(member.name, role, codec) for role, codec in codecs.items() if codec is not None]
         return found
+
+    def _set_codec(self, address: Address, code: Codec) -> None:
+        """Give one of the `sites` another codec, from the next step on."""
+        planner = self._stepper.planner
+        parameter = next(member.parameter for member in planner.settings_of(self) if member.name == address.path)
+        planner.by_site = {**planner.by_site, parameter: {**planner.by_site.get(parameter, {}), address.role: code}}

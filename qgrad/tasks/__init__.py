@@ -1,22 +1,9 @@
 """Models, data sets and optimizers. Importing this registers them."""
 
-from qgrad.tasks import (  # noqa: F401
-    arrays,
-    cifar,
-    gpt,
-    hugging_face,
-    image_folder,
-    images,
-    labelled_text,
-    language,
-    models,
-    optimizers,
-    resnet,
-    schedulers,
-    text_sets,
-    vision,
-)
+from qgrad.tasks import optimizers, schedulers  # noqa: F401
 from qgrad.tasks.data import Data
+from qgrad.tasks.datasets import arrays, cifar, image_folder, images, labelled_text, language, text_sets  # noqa: F401
+from qgrad.tasks.models import classifiers, gpt, hugging_face, resnet, vision  # noqa: F401
 from qgrad.tasks.objectives import Classification, Objective, Regression
 
 __all__ = ["Classification", "Data", "Objective", "Regression"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from qgrad.common.torch_private import AnyBatchNorm
 from qgrad.tasks.batches import Inputs, call
 
 
@@ -36,7 +36,9 @@ class WeightAverage:
         model = copy.deepcopy(self._model).eval()
         for name, parameter in model.named_parameters():
             parameter.copy_(self._means.get(name, parameter))
-        norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.track_running_stats]
+        norms = [
+            module for module in model.modules() if isinstance(module, AnyBatchNorm) and module.track_running_stats
+        ]
         for norm in norms:
             norm.reset_running_stats()
             norm.momentum, norm.training = None, True

@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from qgrad.common.tables import format_folded
 from qgrad.nn import coverage
 from qgrad.optim.quantize import QuantizedOptimizer
-from qgrad.tables import format_table
-from qgrad.training import ranks
+from qgrad.training.machine import ranks
 from qgrad.training.session import Precision
 
 
@@ -28,7 +28,7 @@ def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision)
         by_parameter[site.path][site.role.removeprefix("optimizer_")] = site.forward
     roles = list(dict.fromkeys(role for codecs in by_parameter.values() for role in codecs))
     cells = [(name, *map(codecs.get, roles)) for name, codecs in by_parameter.items()]
-    tables.append(format_table(("parameter", *roles), cells) if cells else "The optimizer stays in float.")
+    tables.append(format_folded(("parameter", *roles), cells) if cells else "The optimizer stays in float.")
     if precision.saved is not None:
         tables.append(f"What is saved for the backward pass is held in {precision.saved}.")
     return "\n\n".join(tables)

@@ -10,18 +10,18 @@ import torch
 from qgrad.errors import SettingError
 from qgrad.run_format import FORMAT_VERSION
 from qgrad.tasks.data import Data
-from qgrad.training import ranks
-from qgrad.training.determinism import deterministic
-from qgrad.training.devices import as_current, card_name
-from qgrad.training.folder import FolderLogger, claimed
-from qgrad.training.logs import Expendable, Logger, Run, storable
-from qgrad.training.memory import peak_bytes, reset_peak
+from qgrad.training.machine import ranks
+from qgrad.training.machine.determinism import deterministic
+from qgrad.training.machine.devices import as_current, card_name
+from qgrad.training.machine.memory import peak_bytes, reset_peak
+from qgrad.training.machine.randomness import seed_all
+from qgrad.training.machine.signals import terminate_as_interrupt
+from qgrad.training.machine.tf32 import using_tf32
 from qgrad.training.methods import Method
-from qgrad.training.randomness import seed_all
+from qgrad.training.records.folder import FolderLogger, claimed
+from qgrad.training.records.logs import Expendable, Logger, Run, storable
 from qgrad.training.session import Parts, Session
 from qgrad.training.settings import TrainerSettings
-from qgrad.training.signals import terminate_as_interrupt
-from qgrad.training.tf32 import using_tf32
 from qgrad.training.trainer import Diverged, Trainer
 
 

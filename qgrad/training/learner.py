@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from qgrad.codecs import Codec
+from qgrad.common.readback import read_together
 from qgrad.errors import SettingError
 from qgrad.nn import compress_saved
-from qgrad.nn.observers import LearnedScale, Observer
-from qgrad.nn.shared_histories import reduce_with_gradients
+from qgrad.nn.layers.shared_histories import reduce_with_gradients
+from qgrad.nn.quantizers.ranges import range_sources
 from qgrad.optim import LossScaler
 from qgrad.optim.exchange import GradientExchange
-from qgrad.readback import read_together
 from qgrad.tasks.batches import Batch, call
 from qgrad.tasks.objectives import Objective, training_loss
-from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
-from qgrad.training.memory import memory_figures
+from qgrad.training.machine import ranks
+from qgrad.training.machine.memory import memory_figures
 from qgrad.training.settings import TrainerSettings
 
 
@@ -71,7 +71,7 @@ class Learner:
         self._eager: Any = phase.model
         self._exchange: GradientExchange | None = None
         if ranks.count() > 1:
-            if any(isinstance(module, LearnedScale) and module.reach is None for module in phase.model.modules()):
+            if any(source.is_learned and not source.has_range for source in range_sources(phase.model).values()):
                 raise SettingError(
                     "Each rank would start its learned scales elsewhere. Use method=qat, which calibrates."
                 )
@@ -193,5 +193,5 @@ class Learner:
 
 
 def _frozen_ranges(model: nn.Module) -> set[str]:
-    observers = [(path, module) for path, module in model.named_modules() if isinstance(module, Observer)]
-    return {name for path, observer in observers if observer.frozen for name, _ in observer.named_buffers(path)}
+    frozen = {path: source for path, source in range_sources(model).items() if source.is_frozen}
+    return {name for path, source in frozen.items() for name, _ in source.named_buffers(path)}

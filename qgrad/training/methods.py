@@ -9,9 +9,9 @@ from torch import nn
 
 from qgrad.errors import check_number, check_whole, within
 from qgrad.nn import Quantizer, calibrate
-from qgrad.nn.calibration import integer_quantizers
+from qgrad.nn.conversion.post_training import integer_quantizers
 from qgrad.registry import register
-from qgrad.training.model_files import load_model
+from qgrad.training.records.model_files import load_model
 from qgrad.training.session import Session
 
 

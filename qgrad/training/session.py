@@ -14,15 +14,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from qgrad.codecs import Codec
-from qgrad.nn import Policy, Quantizer, coverage, export_integers, quantize_model, save_packed, set_policy
-from qgrad.readback import read_together
+from qgrad.common.readback import read_together
+from qgrad.export.integers import export_integers
+from qgrad.export.packed_files import save_packed
+from qgrad.nn import Policy, Quantizer, coverage, quantize_model, set_policy
+from qgrad.nn.quantizers.calibration import find_sites
+from qgrad.nn.quantizers.families import families_of
 from qgrad.tasks.batches import Inputs, call
-from qgrad.training import ranks
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.learner import Exchange, Phase
-from qgrad.training.memory import memory_figures
-from qgrad.training.model_files import save_model
-from qgrad.training.randomness import aside
+from qgrad.training.machine import ranks
+from qgrad.training.machine.memory import memory_figures
+from qgrad.training.machine.randomness import aside
+from qgrad.training.records.model_files import save_model
 from qgrad.training.trainer import Trainer
 
 
@@ -71,6 +75,13 @@ class Session:
         """Apply the config's policy."""
         quantize_model(self.model, self._parts.precision.policy, keep_original)
         self._is_quantized = True
+        self._find_sites()
+
+    def _find_sites(self) -> None:
+        """So that an optimizer, the other ranks and a compiler all meet the sites of calls from the start."""
+        if families_of(self.model):
+            with aside(self._trainer.device, self._trainer.seed):
+                find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
         """Train with a new optimizer; by default as the config says. Before `quantize`, all is in float."""
@@ -80,6 +91,7 @@ class Session:
                 self._tell_unfired()
             if self._is_quantized and epoch in precision.schedule:
                 set_policy(self.model, precision.schedule[epoch])
+                self._find_sites()
                 # torch would make the codecs' changed constants symbolic, and fail on them.
                 if trainer.settings.compile:
                     torch.compiler.reset()

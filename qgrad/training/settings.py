@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
-from qgrad.training.devices import find_device
+from qgrad.training.machine.devices import find_device
 
 
 @dataclass(frozen=True)

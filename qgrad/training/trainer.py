@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from qgrad.common.readback import copied_at_once
 from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
-from qgrad.readback import copied_at_once
 from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import predictions
-from qgrad.training import ranks
-from qgrad.training.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
 from qgrad.training.learner import Learner, Phase
-from qgrad.training.logs import Logger, storable
-from qgrad.training.randomness import aside, random_state, set_random_state
+from qgrad.training.machine import ranks
+from qgrad.training.machine.randomness import aside, random_state, set_random_state
+from qgrad.training.machine.signals import HeldSignals
+from qgrad.training.records.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
+from qgrad.training.records.logs import Logger, storable
 from qgrad.training.settings import TrainerSettings
-from qgrad.training.signals import HeldSignals
 
 
 class Diverged(Exception):

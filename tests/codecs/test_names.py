@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import qgrad
-from qgrad.codecs.spelling import EXAMPLES, NAMED_FORMATS
+from qgrad.codecs.names.spelling import EXAMPLES, NAMED_FORMATS
 
 
 @pytest.mark.parametrize(

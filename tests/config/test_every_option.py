@@ -7,7 +7,7 @@ from hydra.core.config_store import ConfigStore
 from sample_data import overrides
 
 from qgrad import registry
-from qgrad.config.build import build_job
+from qgrad.config.building.job import build_job
 from qgrad.config.compose import compose, prepare
 from qgrad.config.resolve import resolve
 

@@ -9,7 +9,7 @@ from stand_ins import pretend_accelerator
 from qgrad import SettingError
 from qgrad.config.compose import CONFIG_MODULE, prepare
 from qgrad.config.gpus import placed
-from qgrad.training.devices import find_device
+from qgrad.training.machine.devices import find_device
 
 
 def launcher(*overrides):

@@ -10,7 +10,7 @@ import torch
 from support import assert_same
 
 import qgrad
-from qgrad.codecs import doctor
+from qgrad import doctor
 from qgrad.kernels.backends import using
 from qgrad.kernels.interface import PARAMETERS
 
@@ -90,6 +90,17 @@ def test_the_doctor(cli, native, monkeypatch):
     monkeypatch.setattr("qgrad.kernels.native.tally", lambda x, coded, clipped: torch.zeros(7, dtype=torch.float64))
     run = cli("doctor")
     assert run.status == 1 and "native tally: its results differ" in run.out
+
+
+def test_a_mixin_that_rounds_its_own_way_keeps_it_beside_the_mask():
+    class Doubling:
+        def round_trip(self, x, key, axis):
+            return 2 * super().round_trip(x, key, axis)
+
+    class Doubled(Doubling, qgrad.FixedPoint):
+        pass
+
+    assert Doubled(int_bits=4, frac_bits=1).round_and_find_clipped(torch.tensor([0.6]))[0].item() == 1
 
 
 def test_a_subclass_that_rounds_its_own_way_keeps_it_beside_the_mask():

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import qgrad
-from qgrad.codecs.doctor import run_every_operation
+from qgrad.doctor import run_every_operation
 from qgrad.kernels.interface import PARAMETERS
 
 every_codec = pytest.mark.parametrize("spec", EVERY_CODEC, ids=lambda spec: str(spec)[:30])

@@ -55,7 +55,7 @@ class NoTransfersToHost(TorchDispatchMode):
 @every_codec
 def test_never_waits_for_a_device(monkeypatch, spec):
     """Meta tensors hold no data, so anything that would wait for a value raises."""
-    monkeypatch.setattr(dispatch, "_len_torch_dispatch_stack", lambda: 0)
+    monkeypatch.setattr(dispatch, "count_dispatch_modes", lambda: 0)
     codec = qgrad.codec(spec)
     with NoTransfersToHost():
         x = torch.empty(3, 40, dtype=torch.bfloat16, device="meta")

@@ -403,11 +403,11 @@ def test_compiling_changes_nothing(in_one_graph):
 
 
 def test_a_loss_scaler_sees_gradients_overflow_an_operand():
-    from qgrad.metrics import overflow
+    from qgrad.metrics.reporting import watching_overflows
 
     layer = quantize_model(nn.Linear(2, 2), Rule(matmuls=Matmuls(weight_grad=("e5m2", None))))
     for size, overflows in ((1e4, False), (1e5, True)):
-        with overflow.watching() as flags:
+        with watching_overflows() as flags:
             step(layer, torch.ones(1, 2), torch.full((1, 2), size))
         assert [bool(flag) for flag in flags] == [overflows]
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgrad
 from qgrad import Quantizer, Rule
-from qgrad.nn import saved as saving
-from qgrad.nn.observers import LeastSquares
+from qgrad.nn.quantizers.observers import LeastSquares
+from qgrad.nn.saved import compress as saving
 
 
 @pytest.mark.parametrize("codec", [None, "int8"])

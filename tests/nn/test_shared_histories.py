@@ -13,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from qgrad import Matmuls, Operand, Rule, quantize_model
 from qgrad.nn import reduce_histories
 
-pytestmark = pytest.mark.xdist_group("histories")
-
 # Per step, each rank's largest input to the layers a and b. With None, the rank leaves that layer out.
 STEPS = [
     ({"a": 1, "b": 7}, {"a": 9, "b": 2}),

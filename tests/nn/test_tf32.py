@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qgrad import Matmuls, Operand, Quantizer, Rule, quantize_model, recover, set_policy
-from qgrad.nn import tf32
+from qgrad.nn.layers import tf32
 
 ROTATED = Matmuls(output=(Operand("e4m3", hadamard=4), Operand("e4m3", hadamard=4)))
 

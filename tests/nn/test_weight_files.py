@@ -11,7 +11,7 @@ from torch import nn
 
 import qgrad
 from qgrad import Rule
-from qgrad.nn import weight_files
+from qgrad.export import packed_files as weight_files
 
 
 def net(seed, rule=None, width=64):

@@ -33,6 +33,6 @@ def bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(bert):
-    from qgrad.tasks.hugging_face import tokenizer_of
+    from qgrad.tasks.models.hugging_face import tokenizer_of
 
     return tokenizer_of(str(bert))

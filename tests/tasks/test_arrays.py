@@ -7,7 +7,7 @@ import torch
 from sample_data import overrides, write_rows
 
 from qgrad import SettingError
-from qgrad.tasks.arrays import arrays
+from qgrad.tasks.datasets.arrays import arrays
 
 # Each value tells its row: x is 100 * subject + t, and y is x + 0.5.
 ROWS = [(subject, t, 100 * subject + t, 100 * subject + t + 0.5) for subject in range(5) for t in range(20)]

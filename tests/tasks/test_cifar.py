@@ -8,7 +8,7 @@ from sample_data import cifar_examples, write_archive, write_cifar
 
 from qgrad import SettingError
 from qgrad.tasks.batches import load
-from qgrad.tasks.cifar import cifar10, cifar100
+from qgrad.tasks.datasets.cifar import cifar10, cifar100
 
 READERS = {10: cifar10, 100: cifar100}
 

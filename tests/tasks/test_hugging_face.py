@@ -7,7 +7,7 @@ from sample_data import overrides, reviews, write_rows
 
 import qgrad
 from qgrad import SettingError
-from qgrad.tasks.hugging_face import hf, tokenizer_of
+from qgrad.tasks.models.hugging_face import hf, tokenizer_of
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -8,8 +8,8 @@ from sample_data import write_images
 
 from qgrad import SettingError
 from qgrad.tasks.batches import load
-from qgrad.tasks.image_files import read_image
-from qgrad.tasks.image_folder import image_folder
+from qgrad.tasks.datasets.image_folder import image_folder
+from qgrad.tasks.readers.image_files import read_image
 
 
 def read(root, **settings):

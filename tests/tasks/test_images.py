@@ -8,7 +8,7 @@ from sample_data import write_idx
 
 import qgrad
 from qgrad.tasks.batches import cut
-from qgrad.tasks.images import digits, fashion_mnist, mnist
+from qgrad.tasks.datasets.images import digits, fashion_mnist, mnist
 
 
 def test_digits_splits_are_distinct_and_fixed():

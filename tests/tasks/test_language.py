@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from qgrad import SettingError
-from qgrad.tasks.language import text
+from qgrad.tasks.datasets.language import text
 
 POEM = "".join(f"Café {number:02}.\n" for number in range(11)) + "!"  # 100 characters
 

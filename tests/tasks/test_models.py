@@ -8,9 +8,10 @@ from torchvision import models
 
 import qgrad
 from qgrad import Rule, SettingError
-from qgrad.tasks import Classification, resnet, vision
-from qgrad.tasks.gpt import gpt
-from qgrad.tasks.models import cnn1d
+from qgrad.tasks import Classification
+from qgrad.tasks.models import resnet, vision
+from qgrad.tasks.models.classifiers import cnn1d
+from qgrad.tasks.models.gpt import gpt
 from qgrad.tasks.objectives import training_loss
 
 

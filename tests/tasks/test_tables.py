@@ -5,10 +5,10 @@ import re
 import pytest
 
 from qgrad import SettingError
-from qgrad.tasks.labels import read_classes
-from qgrad.tasks.numerals import read_numbers
-from qgrad.tasks.table_files import read_table
-from qgrad.tasks.times import read_times
+from qgrad.tasks.datasets.labels import read_classes
+from qgrad.tasks.readers.numerals import read_numbers
+from qgrad.tasks.readers.table_files import read_table
+from qgrad.tasks.readers.times import read_times
 
 CLEAN = 'the text,price\n"café, ""hot""",1234.5\ntea,-0.25\n'
 GERMAN = 'the text;price\n"café, ""hot""";1.234,5\ntea;-0,25\n'

@@ -7,9 +7,9 @@ import torch
 from sample_data import reviews, write_glue, write_imdb, write_rows
 
 from qgrad import SettingError
-from qgrad.tasks import text_sets
-from qgrad.tasks.labelled_text import labelled_text
-from qgrad.tasks.text_sets import glue, imdb
+from qgrad.tasks.datasets import text_sets
+from qgrad.tasks.datasets.labelled_text import labelled_text
+from qgrad.tasks.datasets.text_sets import glue, imdb
 
 HEADER = ("text", "label")
 

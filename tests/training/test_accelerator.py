@@ -10,13 +10,14 @@ import torch
 from stand_ins import Waits, pretend_accelerator
 
 from qgrad import SettingError
-from qgrad.readback import copied_at_once
+from qgrad.common.readback import copied_at_once
 from qgrad.tasks.batches import sent
-from qgrad.training import devices, job, ranks
-from qgrad.training.determinism import deterministic
-from qgrad.training.devices import check_ranks_can_use, find_device
+from qgrad.training import job
 from qgrad.training.learner import Learner
-from qgrad.training.tf32 import using_tf32
+from qgrad.training.machine import devices, ranks
+from qgrad.training.machine.determinism import deterministic
+from qgrad.training.machine.devices import check_ranks_can_use, find_device
+from qgrad.training.machine.tf32 import using_tf32
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 SMALL = "model=mlp", "model.hidden=[8]", "data.limit=128"

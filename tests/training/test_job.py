@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from qgrad.config.build import build_job
+from qgrad.config.building.job import build_job
 from qgrad.config.compose import compose, prepare
 from qgrad.config.resolve import resolve
 from qgrad.training.job import run_job
-from qgrad.training.logs import Logger, Run
+from qgrad.training.records.logs import Logger, Run
 
 
 def built(*overrides):

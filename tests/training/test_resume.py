@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import qgrad
-from qgrad.training import checkpoints, learner
+from qgrad.training import learner
+from qgrad.training.records import checkpoints
 
 # Every kind of state at once. An epoch has 7 steps.
 EVERYTHING = (
@@ -211,7 +212,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, at_step, monkeypatch):
 
 def test_a_logger_that_breaks_does_not_cost_the_run(cli, own_registry):
     @qgrad.register("logger", "broken")
-    class Broken(qgrad.training.logs.Logger):
+    class Broken(qgrad.training.records.logs.Logger):
         def log(self, *_):
             raise ConnectionError("no route")
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from qgrad.tasks.data import shuffled
-from qgrad.tasks.images import digits
-from qgrad.tasks.models import cnn, mlp
+from qgrad.tasks.datasets.images import digits
+from qgrad.tasks.models.classifiers import cnn, mlp
 
 FLOAT_MLP = "quantizer=none", "model=mlp", "model.hidden=[8]"
 

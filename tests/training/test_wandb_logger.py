@@ -11,8 +11,8 @@ import wandb
 from wandb.proto import wandb_internal_pb2
 from wandb_server import serving
 
-from qgrad.training.checkpoints import load_checkpoint
 from qgrad.training.learner import Learner
+from qgrad.training.records.checkpoints import load_checkpoint
 
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, 7
 

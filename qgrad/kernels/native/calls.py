@@ -13,10 +13,11 @@ from torch import Tensor, empty_like, float32, get_num_threads
 import qgrad.kernels._native as _native
 from qgrad.kernels.formats import Element, Smaq
 from qgrad.kernels.layout import Grouping, groups_in, laid_out_like
+from qgrad.kernels.portable.elements.values import by_blocks, kept_positive
+from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
 from qgrad.kernels.portable.hadamard import SIGNS_KEY, padded
 from qgrad.kernels.portable.matmul import narrowed
 from qgrad.kernels.portable.statistics import SUM_SPAN
-from qgrad.kernels.portable.values import by_blocks, kept_positive
 from qgrad.kernels.random import Noise
 
 
@@ -149,6 +150,13 @@ def unpack_codes(data: Tensor, bits: int, count: int) -> Tensor:
     data, codes = data.contiguous(), _empty(count, torch.int32)
     _native.unpack_codes(count, 0, get_num_threads(), bits, *_buffer(data), *_buffer(codes))
     return codes
+
+
+def fingerprint(codes: Tensor) -> Tensor:
+    """Of 16-bit or 32-bit integers."""
+    codes, result = codes.to(torch.int32).contiguous(), _empty((), torch.int64)
+    _native.fingerprint(codes.numel(), FINGERPRINT_KEY, get_num_threads(), *_buffer(codes), *_buffer(result))
+    return result
 
 
 def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:

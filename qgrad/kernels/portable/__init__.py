@@ -5,13 +5,7 @@ from functools import partial
 import torch
 
 from qgrad.kernels.portable import s2fp8, smaq, statistics
-from qgrad.kernels.portable.hadamard import hadamard
-from qgrad.kernels.portable.loops import Loops
-from qgrad.kernels.portable.matmul import matmul
-from qgrad.kernels.portable.packing import pack_codes, unpack_codes
-from qgrad.kernels.portable.pieces import piece_length
-from qgrad.kernels.portable.statistics import tally
-from qgrad.kernels.portable.values import (
+from qgrad.kernels.portable.elements.values import (
     decode,
     encode,
     find_clipped,
@@ -20,11 +14,19 @@ from qgrad.kernels.portable.values import (
     round_values,
     unscaled_codes,
 )
+from qgrad.kernels.portable.fingerprint import fingerprint
+from qgrad.kernels.portable.hadamard import hadamard
+from qgrad.kernels.portable.loops import Loops
+from qgrad.kernels.portable.matmul import matmul
+from qgrad.kernels.portable.packing import pack_codes, unpack_codes
+from qgrad.kernels.portable.pieces import piece_length
+from qgrad.kernels.portable.statistics import tally
 
 __all__ = [
     "decode",
     "encode",
     "find_clipped",
+    "fingerprint",
     "hadamard",
     "matmul",
     "overwrite",

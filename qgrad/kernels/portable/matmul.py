@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qgrad.kernels.formats import Element, Float, Grid
-from qgrad.kernels.portable.grid import round_grid
-from qgrad.kernels.portable.minifloat import round_float
+from qgrad.kernels.portable.elements.grid import round_grid
+from qgrad.kernels.portable.elements.minifloat import round_float
 from qgrad.kernels.random import Noise, offset_key
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from qgrad.common.torch_private import base_of
+
 _SHORTEST = 1 << 16  # a multiple of 8, so that a piece packs into whole bytes, and of the span of ordered sums
 _MOST_PIECES = 128  # each costs a few dozen launches
 
@@ -41,7 +43,7 @@ def joined(parts: Iterable[Tensor], count: int) -> Tensor:
     """`torch.cat` of flat parts with `count` values in all, which holds only one of them at a time."""
     whole, start = None, 0
     for part in parts:
-        if whole is None and len(part) == count and part._base is None:
+        if whole is None and len(part) == count and base_of(part) is part:
             return part
         if whole is None:
             whole = part.new_empty(count)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from qgrad.kernels.formats import HEADER_BYTES, Float
 from qgrad.kernels.layout import laid_out_like
+from qgrad.kernels.portable.elements.minifloat import float_values
 from qgrad.kernels.portable.loops import Loops
-from qgrad.kernels.portable.minifloat import float_values
 from qgrad.kernels.portable.packing import pack_floats, unpack_floats
 from qgrad.kernels.portable.pieces import joined, pieces
 from qgrad.kernels.portable.statistics import moments_of_pieces

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from qgrad.kernels.formats import HEADER_BYTES, LARGEST_SCALE, SMALLEST_SCALE, Smaq, WrongLength
 from qgrad.kernels.layout import laid_out_like
+from qgrad.kernels.portable.elements.rounding import round_magnitude
 from qgrad.kernels.portable.loops import Loops
 from qgrad.kernels.portable.packing import pack_floats, unpack_floats
 from qgrad.kernels.portable.pieces import joined, pieces, spans
-from qgrad.kernels.portable.rounding import round_magnitude
 from qgrad.kernels.portable.statistics import moments_of_pieces
 from qgrad.kernels.random import Noise, random_words
 

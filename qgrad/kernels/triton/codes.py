@@ -1,12 +1,14 @@
-"""Packing and unpacking whole numbers."""
+"""Whole numbers: packing, unpacking, and their fingerprint."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
 from qgrad.kernels.triton.device import memory, packing
-from qgrad.kernels.triton.runtime import launch, word_padded
+from qgrad.kernels.triton.device.random import random_words, scramble
+from qgrad.kernels.triton.runtime import launch, word_padded, zeros
 from qgrad.kernels.triton.tiling import plan
 
 
@@ -31,6 +33,28 @@ def unpack_kernel(data: tl.tensor, target: tl.tensor, bits: tl.int32, walk: tl.t
     at = memory.coordinates(walk, TILE)
     inside, index = memory.inside(at, walk, TILE.vector), memory.place(at, walk.source, TILE.vector)
     tl.store(target + index, packing.load_codes(data, index, bits, inside), inside)
+
+
+@triton.jit
+def fingerprint_kernel(
+    source: tl.tensor, result: tl.tensor, walk: tl.tuple, TILE: tl.constexpr, KEY: tl.constexpr
+) -> None:
+    """Adds to the zeroed `result`. A sum of integers is the same in any order."""
+    at = memory.coordinates(walk, TILE)
+    inside = memory.inside(at, walk, TILE.vector)
+    words = tl.load(source + memory.place(at, walk.source, TILE.vector), inside, 0).to(tl.int32).to(tl.uint32)
+    noise = random_words(tl.full((), KEY, tl.int64), memory.place(at, walk.logical, 1))
+    products = scramble(words + noise, 0).to(tl.int64) * (noise | 1).to(tl.int64)
+    tl.atomic_add(result, tl.sum(tl.where(inside, products, 0)), sem="relaxed")
+
+
+def fingerprint(codes: Tensor) -> Tensor:
+    """Of 16-bit or 32-bit integers."""
+    programs, walk, tile, _ = plan(codes.shape, codes.stride(), codes.itemsize, None, numbered=True)
+    launch(
+        fingerprint_kernel, programs, codes, result := zeros(1, torch.int64, codes.device), walk, tile, FINGERPRINT_KEY
+    )
+    return result[0].clone()  # it is kept and saved, and must not take the pool along
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:

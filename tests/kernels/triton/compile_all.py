@@ -11,8 +11,8 @@ import triton.language as tl
 
 import qgrad
 from experiments.benchmarks import assembly
-from qgrad.codecs.ranged import Ranged
-from qgrad.codecs.square import Square
+from qgrad.codecs.wrappers.ranged import Ranged
+from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
 from qgrad.kernels.miniatures import Miniature
 from qgrad.kernels.triton import runtime
@@ -49,6 +49,7 @@ CONTIGUOUS = {
     "hadamard": lambda: dispatch.hadamard(X, 16, -1),
     "hadamard along the first axis": lambda: dispatch.hadamard(X, 32, -2),
     "meter": measured,
+    "fingerprint": lambda: dispatch.fingerprint(X),
 }
 OTHERS = {
     **{f"{name} packed": packing(name) for name in ("q3.3", "nvfp4", "uint4@64:sr", "dyn8", "smaq:range", "s2fp8")},

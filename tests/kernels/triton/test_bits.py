@@ -5,8 +5,8 @@ import torch
 from support import any_floats, assert_same, layouts
 
 import qgrad
-from qgrad.codecs.ranged import Ranged
-from qgrad.codecs.square import Square
+from qgrad.codecs.wrappers.ranged import Ranged
+from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
 from qgrad.kernels.backends import using
 from qgrad.kernels.random import random_words

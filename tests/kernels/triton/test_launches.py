@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgrad
 from experiments.benchmarks.counting import KernelCount, mlp_steps
-from qgrad.codecs.square import Square
+from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
 
 ONE_PASS = ["q4.12", "q4.12:sr", "e4m3", "bf16:sr", "mxfp4:sr", "uint4@16", "nf4", "udyn8:sr"]
@@ -35,7 +35,7 @@ class TorchOps(TorchDispatchMode):
 @pytest.fixture
 def watched(triton, launched, monkeypatch):
     """Calls a function twice, and gives the torch ops and the launches of the second call."""
-    monkeypatch.setattr(dispatch, "_len_torch_dispatch_stack", lambda: 0)
+    monkeypatch.setattr(dispatch, "count_dispatch_modes", lambda: 0)
     run = triton.runtime.run_kernel
 
     def unseen(*launch):  # the interpreter's own copies are none of ours

@@ -7,7 +7,7 @@ import torch
 from support import assert_same
 
 import qgrad
-from qgrad.codecs import doctor
+from qgrad import doctor
 from qgrad.kernels.backends import using
 from qgrad.kernels.interface import PARAMETERS, KernelFailure
 

@@ -1,4 +1,4 @@
-// Evenly spaced values: fixed point and integers. The twin of portable/grid.py.
+// Evenly spaced values: fixed point and integers. The twin of portable/elements/grid.py.
 #pragma once
 #include "flow.h"
 #include "rounding.h"

@@ -104,6 +104,7 @@ struct Kernels {
   void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
   void (*tally)(const Work&, const float* source, const float* coded, const uint8_t* clipped, double* partial, double* sums);
+  void (*fingerprint)(const Work&, const uint32_t* words, uint64_t* result);
 };
 
 namespace baseline { extern const Kernels kernels; }

@@ -1,4 +1,5 @@
 // The entry points. This file is compiled once per instruction set, named by QGRAD_ISA.
+#include "fingerprint.h"
 #include "hadamard.h"
 #include "matmul.h"
 #include "pipeline.h"
@@ -7,5 +8,5 @@
 
 const qgrad::Kernels qgrad::QGRAD_ISA::kernels = {
     round_values, find_clipped, encode, decode, pack_codes, unpack_codes, moments, smaq_round, smaq_codes, smaq_values,
-    matmul, hadamard, tally,
+    matmul, hadamard, tally, fingerprint,
 };

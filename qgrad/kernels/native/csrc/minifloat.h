@@ -1,4 +1,4 @@
-// Floating-point formats whose exponents fit float32's. The twin of portable/minifloat.py.
+// Floating-point formats whose exponents fit float32's. The twin of portable/elements/minifloat.py.
 #pragma once
 #include "flow.h"
 #include "rounding.h"

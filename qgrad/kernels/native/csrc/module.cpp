@@ -152,6 +152,13 @@ PyObject* tally(Arguments arguments) {
   return run(arguments, [&] { active->tally(work, source, coded, clipped, partial, sums); });
 }
 
+PyObject* fingerprint(Arguments arguments) {
+  const Work work = arguments.work();
+  const uint32_t* words = arguments.buffer<uint32_t>(work.count);
+  uint64_t* result = arguments.buffer<uint64_t>(1);
+  return run(arguments, [&] { active->fingerprint(work, words, result); });
+}
+
 PyObject* instruction_sets(Arguments arguments) {
   PyObject* names = arguments.good() ? PyTuple_New(variant_count) : nullptr;
   for (int i = 0; names && i < variant_count; ++i) PyTuple_SetItem(names, i, PyUnicode_FromString(variants[i].name));
@@ -184,6 +191,7 @@ PyMethodDef methods[] = {
     METHOD(matmul),
     METHOD(hadamard),
     METHOD(tally),
+    METHOD(fingerprint),
     METHOD(instruction_sets),
     METHOD(use_instruction_set),
     {},

@@ -110,7 +110,7 @@ void find_clipped(const Job& job, const float* source, uint8_t* mask) {
   Scales scales(job);
   scales.derive(source, nullptr);
   const ScaleRule rule = job.element.scale_rule;
-  const float slack = rule == ABSMAX ? 1.0f + 0x1p-20f : 1.0f;  // see portable/values.py
+  const float slack = rule == ABSMAX ? 1.0f + 0x1p-20f : 1.0f;  // see portable/elements/values.py
   const Floats low = splat(rule == AFFINE ? -0.5f : job.element.low * slack);
   const Floats high = splat(rule == AFFINE ? job.element.high + 0.5f : job.element.high * slack);
   each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {

@@ -1,4 +1,4 @@
-// Works out, stores, loads and applies the scales of a tensor's groups. The twin of portable/scales.py.
+// Works out, stores, loads and applies the scales of a tensor's groups. The twin of portable/elements/scales.py.
 #pragma once
 #include "flow.h"
 #include "groups.h"

@@ -1,4 +1,4 @@
-// Codebooks: a binary search over a table's thresholds. The twin of portable/table.py.
+// Codebooks: a binary search over a table's thresholds. The twin of portable/elements/table.py.
 #pragma once
 #include "flow.h"
 #include "rounding.h"

@@ -13,7 +13,8 @@ def _hash(x: tl.tensor, salt: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _scramble(x: tl.tensor, salt: tl.tensor) -> tl.tensor:
+def scramble(x: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    """A one-to-one mix of 32 bits."""
     x = _hash(x, salt)
     return x ^ (x >> 15)
 
@@ -31,8 +32,8 @@ def read_key(key: tl.tensor, key_at: tl.tensor) -> tl.tensor:
 def random_words(key: tl.tensor, index: tl.tensor) -> tl.tensor:
     """A uint32 for each logical index."""
     low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
-    offset = _scramble(low ^ 0x9E3779B9, _scramble(high, 0x85EBCA6B))
-    salt = _scramble(high ^ offset, 0xC2B2AE35)
+    offset = scramble(low ^ 0x9E3779B9, scramble(high, 0x85EBCA6B))
+    salt = scramble(high ^ offset, 0xC2B2AE35)
     if index.dtype == tl.int64:
         salt = salt + (index >> 32).to(tl.uint32) * 0x27D4EB2F
     return _hash(index.to(tl.uint32) + offset, salt)

@@ -1,0 +1,110 @@
+"""Quality against cost, with the configs that no other beats in both."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from qgrad.analysis.columns import BITS, Names, check_columns, check_runs, lower_is_better, main_score
+from qgrad.analysis.configs import Config, split
+from qgrad.analysis.plots.drawing import add_legend, legend_label, look, stretch_accuracy, style, use_log
+from qgrad.analysis.seeds import summarize
+from qgrad.errors import SettingError
+
+_MOST_NAMED = 20
+
+
+def plot_pareto(
+    runs: pd.DataFrame,
+    y: str | None = None,
+    x: str = BITS,
+    by: Names | None = None,
+    over: Names = "seed",
+    ax: Axes | None = None,
+) -> Figure:
+    """A point per config, the mean and standard deviation of its finished runs, ringed and joined on the Pareto front.
+
+    The front is always chosen by the validation score. A config with a diverged run is hollow, and not on it.
+
+    Args:
+        runs: From `load_runs`.
+        y: A val/ or test/ score; by default val/accuracy, or val/loss where there is no other.
+        x: The cost, such as footprint/weights_bytes; by default the bits per coded value.
+        by, over: As for `aggregate`.
+        ax: Draw here, not in a new figure.
+    """
+    check_runs(runs)
+    return draw_pareto(runs, split(runs, by, over), y, x, ax)
+
+
+def draw_pareto(
+    runs: pd.DataFrame, configs: list[Config], y: str | None = None, x: str = BITS, ax: Axes | None = None
+) -> Figure:
+    """The plot of `plot_pareto`, for these `configs`."""
+    if not (runs["status"] == "finished").any():
+        raise SettingError("No run has finished, so there is no score to plot.")
+    y = y or main_score(runs)
+    judge = y.replace("test/", "val/")
+    for argument, names in (("y", [y, judge]), ("x", [x])):
+        check_columns(argument, names, runs.select_dtypes("number"))
+    if "val/" not in judge:
+        raise SettingError(f"y={y} must be a val/ or test/ score, since the front is chosen by validation.")
+    table = summarize(configs, list(dict.fromkeys([x, y, judge])))
+    shown = table[table[[x, y, judge]].notna().all(axis=1)]
+    if shown.empty:
+        raise SettingError(f"No config has both {y} and {x}. With trainer.measure_every=0, sizes are not measured.")
+    front = _front(shown[shown["diverged"] == 0], x, judge)
+
+    axes = ax or plt.subplots(figsize=(8, 4.4), layout="constrained")[1]
+    (line,) = axes.plot(front[x], front[y], "o-", color="0.45", linewidth=1.2, drawstyle="steps-post", zorder=1)
+    line.set(markersize=13, markerfacecolor="none")
+    entries: list[tuple[Any, str]] = [(line, f"Pareto front by {judge}")] * bool(len(front))
+    named = list(table.index if len(table) <= _MOST_NAMED else front.index)
+    for at, row in shown.iterrows():
+        colour, marker = look(named.index(at)) if at in named else ("0.7", ".")
+        ends = row[y] + row[f"{y}_std"] * np.array([-1, 1])
+        lower, upper = ends.clip(0, 1) if y.endswith("accuracy") else ends
+        axes.vlines(row[x], lower, upper, colors=[colour], linewidth=1)
+        axes.plot(row[x], row[y], **_point(colour, marker, row["diverged"] > 0), zorder=2 + (at in named))
+    for number, at in enumerate(named):
+        label, point = legend_label(configs[at]), _point(*look(number), table["diverged"][at] > 0)
+        if at in shown.index:
+            entries.append((Line2D([], [], **point), label))
+        else:
+            entries.append((Line2D([], [], linestyle=""), f"not shown: {label}"))
+    if others := len(shown.index.difference(named)):
+        entries.append((Line2D([], [], **_point("0.7", ".", False)), f"{others} more configs"))
+    if hidden := len(table.index.difference(shown.index).difference(named)):
+        entries.append((Line2D([], [], linestyle=""), f"not shown: {hidden} without a score or a cost"))
+    style(axes, "bits per coded value" if x == BITS else x, y)
+    for which, key, spread in (("x", x, 2.5), ("y", y, 20)):
+        low, high = shown[key].min(), shown[key].max()
+        if 0 < spread * low < high and (which == "x" or lower_is_better(y)):
+            use_log(axes, which, low, high, base=2 if key == BITS else 10)
+    if y.endswith("accuracy"):
+        stretch_accuracy(axes, shown[y].min(), shown[y].max())
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    add_legend(figure, ax, entries)
+    return figure
+
+
+def _point(colour: Any, marker: str, is_hollow: bool) -> dict[str, Any]:
+    face = "white" if is_hollow else colour
+    return {"color": colour, "marker": marker, "markersize": 7, "markerfacecolor": face, "linestyle": ""}
+
+
+def _front(table: pd.DataFrame, cost: str, score: str) -> pd.DataFrame:
+    """The rows that no other equals or beats in both, and beats in one; the cheapest first."""
+    costs = table[cost].to_numpy(float) * (-1 if "ratio" in cost else 1)
+    errors = table[score].to_numpy(float) * (1 if lower_is_better(score) else -1)
+    kept = [
+        at
+        for at in np.argsort(costs, kind="stable")
+        if not ((costs <= costs[at]) & (errors <= errors[at]) & ((costs < costs[at]) | (errors < errors[at]))).any()
+    ]
+    return table.iloc[kept]

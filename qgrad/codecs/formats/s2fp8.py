@@ -1,0 +1,68 @@
+"""S2FP8: e5m2 after shifting and squeezing the logarithms."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs.formats.element import RoundingCodec
+from qgrad.codecs.formats.minifloat import Minifloat
+from qgrad.codecs.packed import Packed
+from qgrad.kernels import dispatch
+from qgrad.kernels.formats import HEADER_BYTES, Float
+from qgrad.kernels.random import Key
+from qgrad.registry import register
+
+
+@register("codec", "s2fp8")
+@dataclass(frozen=True, kw_only=True)
+class S2FP8(RoundingCodec):
+    """Stores 2^b |x|^a in e5m2 with the sign, and a and b as float32.
+
+    With L = log2 |x| over the finite non-zero values, a = 15 / (max L - mean L) and b = -a mean L.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._e5m2: Float
+        e5m2 = Minifloat(5, 2, rounding=self.rounding, random_bits=self.random_bits)
+        object.__setattr__(self, "_e5m2", e5m2.element())
+
+    def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
+        return dispatch.s2fp8_round(x, self._e5m2, key) if x.numel() else torch.empty_like(x)
+
+    def size_bits(self, x: Tensor, axis: int | None = None) -> int:
+        return 8 * (x.numel() + HEADER_BYTES) if x.numel() else 0
+
+    def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return x.isinf()
+
+    def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool]:
+        """a and b, then the e5m2 codes."""
+        if not x.numel():
+            return x.new_empty(0, dtype=torch.uint8), False
+        return dispatch.s2fp8_encode(x, self._e5m2, key), False
+
+    def unpack(self, packed: Packed) -> Tensor:
+        count, data = math.prod(packed.shape), packed.data
+        packed.expect(count + HEADER_BYTES if count else 0)
+        if not count:
+            return data.new_empty(packed.shape, dtype=packed.dtype)
+        return dispatch.s2fp8_decode(data, self._e5m2, packed.shape, packed.dtype)
+
+    @property
+    def has_fixed_range(self) -> bool:
+        return False
+
+    @property
+    def is_differentiable(self) -> bool:
+        return False
+
+    @property
+    def keeps_sign(self) -> bool:
+        return True
+
+    @property
+    def bits_per_value(self) -> float:
+        return 8

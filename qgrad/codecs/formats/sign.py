@@ -1,0 +1,49 @@
+"""One bit a value."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qgrad.codecs.base import DTYPES
+from qgrad.codecs.formats.element import KernelCodec, Scale
+from qgrad.codecs.formats.limits import at_most_float32
+from qgrad.errors import SettingError
+from qgrad.kernels import dispatch
+from qgrad.kernels.formats import Table
+from qgrad.kernels.layout import Grouping
+from qgrad.registry import register
+
+
+@register("codec", "sign")
+@dataclass(frozen=True)
+class Sign(KernelCodec):
+    """The sign, times the mean magnitude of the tensor, channel or block. Zero counts as positive.
+
+    >>> Sign()(torch.tensor([-3.0, 1.0]))
+    tensor([-2.,  2.])
+    """
+
+    scale: Scale = "tensor"
+
+    def __post_init__(self) -> None:
+        self._check_scale()
+        if self.scale is None:
+            raise SettingError("sign needs a scale.")
+        element = Table(bits=1, values=(-1.0, 1.0), thresholds=(0.0,), low=-1.0, high=1.0, scale_rule="absmax")
+        object.__setattr__(self, "_elements", dict.fromkeys(DTYPES, element))
+
+    def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
+        if grouping is None or not x.numel():
+            return None
+        return dispatch.mean_magnitudes(at_most_float32(x), grouping).expand(2, -1)
+
+    def _step_around(self, x: Tensor) -> float:
+        return 2.0
+
+    @property
+    def may_zero_positives(self) -> bool:
+        return False
+
+    @property
+    def keeps_sign(self) -> bool:
+        return True

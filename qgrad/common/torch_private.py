@@ -1,0 +1,154 @@
+"""All that qgrad uses of torch's private API, so that a new release of torch has one file to break.
+
+The attributes that any subclass of `nn.Module` works with, such as `_parameters`, are not counted as private.
+"""
+
+from collections.abc import Callable
+from inspect import ismethod
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction as without_function_modes
+from torch._C import _are_functorch_transforms_active as is_transforming
+from torch._C import _is_tracing as is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+from torch._C import _len_torch_function_stack as count_function_modes
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import _get_sequence_nr as next_node_number
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+from torch.nn.modules.conv import _ConvNd as AnyConvolution
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "AnyBatchNorm",
+    "AnyConvolution",
+    "count_dispatch_modes",
+    "count_function_modes",
+    "function_modes",
+    "is_jit_tracing",
+    "is_transforming",
+    "next_node_number",
+    "tree_leaves",
+    "without_function_modes",
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+SHOWS_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
+"""Whether `packed_by` works. torch 2.9 shows what a hook has packed only to the hook that unpacks it."""
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without its slow import."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its slow import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_traced_tensor(x: Tensor) -> bool:
+    """Whether `x` is one of the stand-ins with which the compiler traces."""
+    return isinstance(x, FakeTensor | FunctionalTensor)
+
+
+def version_of(x: Tensor) -> int:
+    """A count that each in-place op on `x`, or on a view of it, raises."""
+    return x._version
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    return x if x._base is None else x._base
+
+
+def push_function_mode(mode: TorchFunctionMode) -> None:
+    """Enter `mode` without a `with`."""
+    _push_mode(mode)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """Leave `mode` if it is active, even from under others."""
+    if mode in function_modes():
+        above = []
+        while (top := _pop_mode()) is not mode:
+            above.append(top)
+        for each in reversed(above):
+            _push_mode(each)
+
+
+def backward_task() -> int | None:
+    """The number of the backward pass under way."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Call this at the end of the backward pass under way, after those that were queued before."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def active_pack_hook() -> Callable[..., Any] | None:
+    """The innermost hook that packs saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def saved_names(node: Any) -> list[str]:
+    """The names under which an autograd node saves tensors."""
+    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+def packed_by(node: Any, name: str) -> list[Any]:
+    """What the hooks made of the tensor, or the tensors, that `node` saved under `name`."""
+    raws = getattr(node, f"_raw_saved_{name}")
+    return [raw.data for raw in (raws if isinstance(raws, tuple) else [raws])]
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """The tensor or the argument that `node` saved under `name`, unpacked."""
+    return getattr(node, "saved_tensors" if name == "tensors" and hasattr(node, "apply") else f"_saved_{name}")
+
+
+def number_of(node: Any) -> int:
+    """What `next_node_number` was when `node` was made."""
+    return node._sequence_nr()
+
+
+def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether `wrapper` has been put under `Join`, for ranks with uneven data."""
+    return wrapper._join_config.enable
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Take the library's kernels out of the dispatcher now, rather than when it is collected."""
+    library._destroy()
+
+
+def padding_of(convolution: AnyConvolution) -> list[int]:
+    """Its padding as `functional.pad` takes it, with "same" worked out."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def forward_hooks(module: nn.Module, pre: bool = False) -> list[Callable[..., Any]]:
+    """Its forward hooks, or its forward pre-hooks."""
+    return list((module._forward_pre_hooks if pre else module._forward_hooks).values())
+
+
+def remove_hooks(module: nn.Module, *functions: Callable[..., Any]) -> None:
+    """Remove forward hooks by the function or method that they call: a handle would not follow a deep copy."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if (hook.__func__ if ismethod(hook) else hook) in functions]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def module_called_in(frame: Any) -> nn.Module | None:
+    """The module whose call this frame of the stack is, if any."""
+    return frame.f_locals["self"] if frame.f_code.co_name == "_call_impl" else None

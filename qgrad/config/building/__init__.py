@@ -1,0 +1,1 @@
+"""Builds a job's parts from its resolved config."""

@@ -1,0 +1,199 @@
+"""Builds a job from a resolved config, through the registry's real constructors."""
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from qgrad import registry
+from qgrad.config.building.precision import build_precision, check_beside_recipe
+from qgrad.config.building.slots import Slots
+from qgrad.config.building.tasks import build_data, build_model
+from qgrad.config.building.updates import OptimizerMaker
+from qgrad.config.resolve import build_choice, check_keys
+from qgrad.errors import SettingError, check_whole, within
+from qgrad.export.integers import export_integers
+from qgrad.export.stored_weights import storages
+from qgrad.nn import quantize_model, set_policy
+from qgrad.nn.quantizers.families import families_of
+from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.optim.exchange import fixed_length_codec
+from qgrad.tasks import Data
+from qgrad.tasks.batches import call, first_batch
+from qgrad.training.console import describe_sites
+from qgrad.training.job import Job, describe_error
+from qgrad.training.learner import Exchange
+from qgrad.training.machine import ranks
+from qgrad.training.machine.devices import check_ranks_can_use
+from qgrad.training.machine.randomness import seed_all
+from qgrad.training.methods import FunctionMethod, Method
+from qgrad.training.session import Parts, Precision
+from qgrad.training.settings import TrainerSettings
+
+Config = Mapping[str, Any]
+
+
+def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str, Any]]:
+    """The job, and the record of its codecs. Every setting is checked here, before any training.
+
+    With `shows_a_pass`, its table of sites also lists what a pass leaves in float.
+    """
+    seed = config["seed"]
+    check_whole("seed", seed, 0, 2**32 - 1)
+    with within("trainer"):
+        settings = registry.construct(TrainerSettings, config["trainer"])
+        device = settings.pick_device()
+    check_ranks_can_use(device)
+    _check_logger(config)
+    method = _build_method(config)
+    slots = Slots(config["quantizer"], method.quantizers())
+    precision = build_precision(config, slots, method.epochs_quantized(settings.epochs))
+    make_optimizer = OptimizerMaker(config, slots)
+    exchange = _build_exchange(config["exchange"], slots)
+    _check_schedule(config, slots)
+    slots.check_estimator_is_used()
+    check_beside_recipe(config, precision, slots)
+    if precision.schedule and method.quantizers() is not None:
+        raise SettingError("policy.schedule would discard this method's calibration. Use it with method=train.")
+    trains_quantized = method.epochs_quantized(settings.epochs) > 0
+    if not trains_quantized and (make_optimizer.codes_anything or precision.saved or precision.loss or exchange.codec):
+        raise SettingError(
+            "This method trains in float only, so updates, buffers, saved, exchange and policy.loss would do nothing."
+        )
+    if not trains_quantized and precision.policy.fold_bn and settings.average_from is not None:
+        raise SettingError(
+            "This method would average the weights before policy.fold_bn changes them. Drop one of the two."
+        )
+    if settings.compile and precision.saved is not None:
+        raise SettingError("saved does not reach into a compiled model. Drop it, or trainer.compile.")
+
+    seed_all(seed)
+    with ranks.first_goes_first():
+        data = build_data(config)
+    seed_all(seed)  # again, so that initial weights do not depend on what loading the data drew
+    model = build_model(config, data)
+    with within("method"):
+        method.load(model)
+    sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)
+    lr, make_scheduler = float(optimizer.param_groups[0].get("lr") or 0), functools.partial(_build_scheduler, config)
+    with warnings.catch_warnings(action="ignore"):
+        make_scheduler(optimizer, 1000 * settings.epochs, 1000)
+    parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler)
+    return Job(parts, method, data, settings, seed, sites), slots.record
+
+
+def _build_scheduler(config: Config, optimizer: Optimizer, steps: int, steps_per_epoch: int) -> LRScheduler | None:
+    scheduler = build_choice(config, "scheduler", optimizer=optimizer, steps=steps, steps_per_epoch=steps_per_epoch)
+    if not isinstance(scheduler, LRScheduler | None) or isinstance(scheduler, ReduceLROnPlateau):
+        raise SettingError("scheduler: The constructor must return an LRScheduler whose step takes no arguments.")
+    return scheduler
+
+
+def _build_exchange(node: Config, slots: Slots) -> Exchange:
+    with within("exchange"):
+        exchange = registry.construct(Exchange, node)
+    codec = slots.codec("exchange.codec", exchange.codec)
+    with within("exchange.codec"):
+        fixed_length_codec(codec)
+    if codec is None and not exchange.error_feedback:
+        raise SettingError("exchange.error_feedback has no meaning without exchange.codec.")
+    if codec is not None and ranks.count() == 1:
+        warnings.warn("One process exchanges nothing, so exchange.codec has no effect. Use torchrun.", stacklevel=1)
+    return Exchange(codec, exchange.error_feedback)
+
+
+def _rehearse(
+    model: nn.Module,
+    precision: Precision,
+    make_optimizer: OptimizerMaker,
+    settings: TrainerSettings,
+    data: Data,
+    shows_a_pass: bool,
+) -> tuple[str, Optimizer]:
+    """Try every policy and the optimizer on a copy. Returns the table of sites, and that optimizer."""
+    with torch.random.fork_rng(devices=[]):
+        with within("policy"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fold_bn removed")  # the real model may be trained by then
+            trial = quantize_model(copy.deepcopy(model), precision.policy)
+        remark = _try_a_pass(trial, data, shows_a_pass)
+        optimizer = make_optimizer(trial)
+        sites = describe_sites(trial, optimizer, precision) + remark
+        _check_overflows_show(trial, settings)
+        for epoch, policy in precision.schedule.items():
+            with within(f"policy.schedule.{epoch}"):
+                optimizer = make_optimizer(set_policy(trial, policy))
+                _check_overflows_show(trial, settings)
+        if settings.save_packed and not storages(trial, optimizer):
+            raise SettingError("trainer.save_packed needs weights with a codec, from the policy or updates.weights.")
+        if settings.export_integers:
+            with within("trainer.export_integers"):
+                export_integers(trial, weights=optimizer)
+    return sites, optimizer
+
+
+def _try_a_pass(trial: nn.Module, data: Data, is_wanted: bool) -> str:
+    """Only a pass can check an axis, and find the sites of calls. Returns a remark if an optional one failed."""
+    is_needed = bool(families_of(trial)) or any(quantizer.axis is not None for quantizer in quantizers_of(trial))
+    try:
+        if is_needed or is_wanted:
+            with torch.no_grad():
+                call(trial.eval(), first_batch(data.train)[0])
+    except Exception as error:
+        if not is_needed:
+            return f"\n\nWhat a pass leaves in float is not listed, since one failed: {describe_error(error)}"
+        if isinstance(error, IndexError):
+            raise SettingError(f"quantizer: {error}") from None
+        raise
+    return ""
+
+
+def _check_overflows_show(model: nn.Module, settings: TrainerSettings) -> None:
+    for quantizer in quantizers_of(model) if settings.compile and settings.loss_scale == "dynamic" else ():
+        if (codec := quantizer.backward_codec) is not None and not codec.overflows_to_infinity:
+            raise SettingError(
+                f"trainer.loss_scale=dynamic cannot see {codec} overflow in a compiled model. Give the scale as a "
+                "number, or drop trainer.compile."
+            )
+
+
+def _check_schedule(config: Config, slots: Slots) -> None:
+    changed = {key for change in (config["policy"].get("schedule") or {}).values() for key in change}
+    for way in sorted(changed & {"forward", "backward"}):
+        users = [setting for setting, word in slots.words_used.items() if word in (way, "both")]
+        if not users:
+            raise SettingError(f"policy.schedule changes the {way} codec, but no role of the policy uses it.")
+        for setting in users:
+            if setting == "policy.loss" or not setting.startswith("policy."):
+                hint = "updates.weights=policy" if setting == "updates.weights" else "a codec of its own"
+                raise SettingError(
+                    f"policy.schedule changes the {way} codec, but {setting} would keep the first. Use {hint}."
+                )
+
+
+def _build_method(config: Config) -> Method:
+    node = config["method"]
+    with within("method"):
+        kind, settings = registry.kind_and_settings("method", node)
+        constructor = registry.lookup("method", kind)
+        if "session" in inspect.signature(constructor).parameters:
+            registry.check_settings(constructor, settings, registry.SUPPLIED["method"])
+            return FunctionMethod(lambda session: constructor(session=session, **settings))
+        method = registry.construct(constructor, settings)
+        if not isinstance(method, Method):
+            raise SettingError(f"'{kind}' must be a function with an argument `session`.")
+        return method
+
+
+def _check_logger(config: Config) -> None:
+    """The logger starts last, so its keys are checked ahead."""
+    with within("logger"):
+        kind, _ = registry.kind_and_settings("logger", config["logger"])
+    settings = registry.settings_of(registry.lookup("logger", kind), registry.SUPPLIED["logger"])
+    check_keys(config["logger"], ["kind", *(setting.name for setting in settings)], "logger")

@@ -1,0 +1,125 @@
+"""Builds the optimizer from the `optimizer`, `updates` and `buffers` groups."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from qgrad.config.building.precision import patterns_of
+from qgrad.config.building.slots import Slots
+from qgrad.config.resolve import build_choice, check_keys
+from qgrad.errors import SettingError, choices, within
+from qgrad.metrics.site import parameter_sites
+from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.nn.rules.selection import check_type_name, has_type, layers_of
+from qgrad.optim import quantize_optimizer
+from qgrad.optim.settings import SETTINGS, is_kahan, resolve
+from qgrad.optim.state.buffers import SECOND_MOMENTS, kept_positive
+
+Config = Mapping[str, Any]
+
+_FLOAT = {"weights": None, "grads": None, "accumulator": None, "buffers": None}
+
+
+class OptimizerMaker:
+    """Checks the settings once, and then makes an optimizer for each phase of a run."""
+
+    def __init__(self, config: Config, slots: Slots) -> None:
+        self._config, self._slots, node = config, slots, config["updates"]
+        check_keys(node, [*(key for key in SETTINGS if key != "buffers"), "packed", "groups"], "updates")
+        self._settings = self._read("updates", node) | {"buffers": self._read_buffers("buffers", config["buffers"])}
+        self._settings["packed"] = node.get("packed", False)
+        groups = node.get("groups") or {}
+        if not isinstance(groups, Mapping):
+            raise SettingError("updates.groups must map names to groups, as in +updates.groups.biases.match='*.bias'.")
+        self._groups = {}
+        for name, group in groups.items():
+            check_keys(group, ["match", "types", *SETTINGS], f"updates.groups.{name}")
+            self._groups[name] = group, self._read(f"updates.groups.{name}", group)
+
+    def _read(self, setting: str, node: Config) -> dict[str, Any]:
+        settings = {key: node[key] for key in SETTINGS if key in node}
+        for key, value in settings.items():
+            if key == "buffers":
+                settings[key] = self._read_buffers(f"{setting}.buffers", value)
+            elif key == "grad_scale" or (key == "accumulator" and is_kahan(value)):
+                with within(setting):
+                    resolve(key, value)
+            elif (key, value) != ("weights", "policy"):
+                settings[key] = self._slots.codec(f"{setting}.{key}", value)
+        return settings
+
+    def _read_buffers(self, setting: str, node: Any) -> Any:
+        if not isinstance(node, Mapping) or "kind" in node:
+            return self._slots.codec(setting, node)
+        codecs = {name: self._slots.codec(f"{setting}.{name}", value) for name, value in node.items()}
+        if SECOND_MOMENTS in codecs:  # so that the record shows what is really used
+            with within(f"{setting}.{SECOND_MOMENTS}"):
+                self._slots.codec(f"{setting}.{SECOND_MOMENTS}", kept_positive(codecs[SECOND_MOMENTS]))
+        return codecs
+
+    @property
+    def codes_anything(self) -> bool:
+        """Whether any setting names a codec."""
+        layers = [self._settings, *(settings for _, settings in self._groups.values())]
+        values = [settings.get(key) for settings in layers for key in _FLOAT]
+        return any(any(value.values()) if isinstance(value, Mapping) else value for value in values)
+
+    def __call__(self, model: nn.Module, lr: float | None = None, in_float: bool = False) -> Optimizer:
+        """The optimizer of `model`; by default at the config's learning rate, and with its codecs."""
+        left: dict[str, Tensor] = dict(model.named_parameters())
+        if not left:
+            raise SettingError("model: It has no parameters to train.")
+        scales = {id(p) for quantizer in quantizers_of(model) for p in quantizer.parameters()}
+        groups = [_take(left, [name for name, parameter in left.items() if id(parameter) in scales], _FLOAT)]
+        for name, (selectors, settings) in () if in_float else self._groups.items():
+            with within(f"updates.groups.{name}"):
+                groups.append(_take(left, _select(model, left, selectors), _for_model(settings, model)))
+        if not in_float and self._slots.words_used.get("updates.weights") == "forward":
+            # Blocks over the flat tensor would be a second grid beside the one that the layer reads.
+            same = {
+                id(p)
+                for p, site, _ in parameter_sites(model)
+                if site.forward == self._settings["weights"] and site.forward and site.forward.grouping
+            }
+            groups.append(
+                _take(left, [name for name, parameter in left.items() if id(parameter) in same], {"weights": model})
+            )
+        groups = [group for group in (_take(left, list(left), {}), *groups) if group["params"]]
+        optimizer = build_choice(self._config, "optimizer", params=groups)
+        for group in optimizer.param_groups if lr is not None else ():
+            group["lr"] = lr
+        settings = {} if in_float else _for_model(self._settings, model)
+        return quantize_optimizer(optimizer, **settings, seed=self._config["seed"])
+
+
+def _for_model(settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    if settings.get("weights") != "policy":
+        return settings
+    return settings | {"weights": model if any(parameter_sites(model)) else None}
+
+
+def _take(left: dict[str, Tensor], names: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+    return {"params": [(name, left.pop(name)) for name in names], **settings}
+
+
+def _select(model: nn.Module, left: dict[str, Tensor], selectors: Config) -> list[str]:
+    """The parameters whose names match, in layers of the types; earlier groups have had their pick."""
+    if selectors.get("match") is None and selectors.get("types") is None:
+        raise SettingError("It needs match (patterns for parameter names) or types (of layers).")
+    patterns = list(map(str, patterns_of("match", "*" if selectors.get("match") is None else selectors["match"])))
+    kinds = list(map(str, patterns_of("types", selectors.get("types") or "Module")))
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in left):
+            raise SettingError(f"match='{pattern}' matches no parameter that is left. {choices(pattern, left)}")
+    for kind in kinds:
+        check_type_name(kind, layers_of(model))
+    names = [name for name in left if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    names = [
+        name for name in names if any(has_type(model.get_submodule(name.rpartition(".")[0]), kind) for kind in kinds)
+    ]
+    if not names:
+        raise SettingError(f"No parameter that is left belongs to a layer of the types {', '.join(kinds)}.")
+    return names

@@ -1,0 +1,1 @@
+"""Files that take a model out of qgrad: packed weights, and plain integers."""

@@ -1,0 +1,138 @@
+"""A model's weights at their true width, in one safetensors file."""
+
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from qgrad import registry
+from qgrad.codecs import Packed
+from qgrad.codecs.already_coded import Ledger
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.serialization import packed_from, record_of
+from qgrad.common.files import replacing
+from qgrad.errors import SettingError
+from qgrad.export.stored_weights import Weights, storages, unique_tensors
+from qgrad.nn.quantizers.families import SiteFamily
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+
+FORMAT, FORMAT_VERSION = "qgrad-packed", 1
+
+
+def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = None) -> None:
+    """Write the model's `state_dict`, with each quantized parameter packed in its site's codec.
+
+    Args:
+        weights: For parameters that no site quantizes: the codec that the optimizer rounded them to, or the
+            optimizer itself. Without it they are stored at full width.
+    """
+    stored, (tensors, aliases) = storages(model, weights), unique_tensors(model)
+    if not stored:
+        raise SettingError("No parameter has a codec. Quantize the model, or name the optimizer's with weights=.")
+    contents, records, codecs = {}, {}, {}
+    for name, tensor in tensors.items():
+        if tensor in stored:
+            packed = stored[tensor].encode(name, tensor)
+            record, codec_name = record_of(packed), str(packed.codec)
+            codecs[codec_name] = record["codec"]
+            records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
+        contents[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    layout = {"codecs": codecs, "packed": records, "aliases": aliases}
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+    metadata |= {key: json.dumps(value, separators=(",", ":")) for key, value in layout.items()}
+    with replacing(Path(path)) as draft:
+        safetensors.torch.save_file(contents, draft, metadata | {"sha256": _digest(metadata, contents)})
+
+
+def _digest(metadata: dict[str, str], contents: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps({key: metadata[key] for key in sorted(metadata) if key != "sha256"}).encode())
+    for name, tensor in sorted(contents.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def load_packed(model: nn.Module, path: str | PathLike[str]) -> None:
+    """Load a file from `save_packed`. Layers do not code the loaded weights a second time.
+
+    A damaged or newer file, or one for another model, raises ValueError and leaves the model as it was.
+    """
+    metadata, contents = _read(Path(path))
+    current = model.state_dict(keep_vars=True)
+    try:
+        codecs, records, aliases = (json.loads(metadata[key]) for key in ("codecs", "packed", "aliases"))
+        shapes = {
+            name: tuple(records[name]["tensor_shape"] if name in records else x.shape) for name, x in contents.items()
+        }
+        _check_fit(path, model, current, shapes | {alias: shapes[name] for alias, name in aliases.items()})
+        known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
+        packed = {name: _packed(record, codecs, contents[name], known) for name, record in records.items()}
+        state = contents | {name: code.decode().view(shapes[name]) for name, code in packed.items()}
+    except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{path} is corrupt: its metadata does not describe its tensors ({error!r}).") from None
+    model.load_state_dict(state | {alias: state[name] for alias, name in aliases.items()})
+    ledger = Ledger()
+    for name, code in packed.items():
+        ledger.write(current[name], Coding(code.codec, code.axis))
+    ledger.announce()
+    if ledger.records and not quantizers_of(model):  # until it has layers that can keep them
+        vars(model)["_qgrad_loaded"] = ledger
+
+
+def _packed(record: dict[str, Any], codecs: dict[str, Any], data: Tensor, known: list[Any]) -> Packed:
+    if record["shape"] not in (record["tensor_shape"], [torch.Size(record["tensor_shape"]).numel()]):
+        raise KeyError("shape")
+    fields = codecs[record["codec"]]
+    if fields["kind"] not in registry.names("codec") and not any(str(code) == record["codec"] for code in known):
+        raise SettingError(f"The file's codec {record['codec']} is not registered. Import the code that defines it.")
+    return packed_from(record | {"codec": fields}, data, known)
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    try:
+        # safetensors checks the header's sizes against the file's length before it maps anything.
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError(f"{path} is a safetensors file, but not one from qgrad.save_packed.")
+            if metadata.get("format_version") != str(FORMAT_VERSION):
+                raise ValueError(
+                    f"{path} has format version {metadata.get('format_version')}, and this qgrad reads version "
+                    f"{FORMAT_VERSION}. Upgrade qgrad."
+                )
+            contents = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, corrupt or not a safetensors file ({error}).") from None
+    if metadata.get("sha256") != _digest(metadata, contents):
+        raise ValueError(f"{path} is corrupt: its checksum does not match.")
+    return metadata, contents
+
+
+def _takes_a_range(quantizer: Quantizer) -> bool:
+    return quantizer.forward_codec is not None and quantizer.forward_codec.takes_a_range
+
+
+def _check_fit(path: object, model: nn.Module, current: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
+    observers = tuple(
+        f"{name}.{'observer.' if isinstance(module, Quantizer) else ''}".lstrip(".")
+        for name, module in model.named_modules()
+        if isinstance(module, SiteFamily) or (isinstance(module, Quantizer) and _takes_a_range(module))
+    )
+    problems = [f"it lacks {name}" for name in current if name not in shapes]
+    for name, shape in shapes.items():
+        if name.startswith(observers):  # these take their shapes from the file
+            continue
+        if name not in current:
+            problems.append(f"the model has no {name}")
+        elif shape != tuple(current[name].shape):
+            problems.append(f"its {name} has the shape {shape}, not {tuple(current[name].shape)}")
+    if problems:
+        raise ValueError(f"{path} is for another model: {'; '.join(problems[:3])}{', and more' * (len(problems) > 3)}.")

@@ -1,0 +1,100 @@
+"""Which codec each of a model's parameters is stored in, and its packed form."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from qgrad.codecs import Codec, Packed
+from qgrad.codecs.already_coded import AlreadyCoded, records_of
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.names.building import CodecLike, optional_codec
+from qgrad.errors import SettingError, within
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.rules.selection import layers_of
+from qgrad.optim.quantize import QuantizedOptimizer
+
+Weights = CodecLike | Optimizer | None
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How one parameter is packed.
+
+    Attributes:
+        coding: As the site or the user names it.
+        in_force: Its codec, with an observer's range if there is one.
+        already_coded: What is known of the values that the parameter holds.
+    """
+
+    coding: Coding
+    in_force: Codec
+    already_coded: AlreadyCoded | None = field(default=None, compare=False)
+
+    def nbytes(self, parameter: Tensor) -> int | Tensor:
+        """The size of the packed form; a tensor if it depends on the data."""
+        return self.coding.nbytes(parameter.detach())
+
+    def encode(self, name: str, parameter: Tensor) -> Packed:
+        """The packed form. Weights that are on the grid already are not rounded at random again."""
+        (codec, axis), record, x = self.coding, self.already_coded, parameter.detach()
+        on_grid = record is not None and record.describes(self.coding, x) and bool(record.fingerprint.fits(x))
+        in_force = self.in_force.rounding_to_nearest() if on_grid else self.in_force
+        packed = replace(Coding(in_force, axis).encode(x, 0), codec=codec)
+        if on_grid and not torch.allclose(packed.decode(), self.coding.values(x), rtol=1e-5, atol=0, equal_nan=True):
+            warnings.warn(f"{codec} takes new statistics each time, so packing moves {name} slightly.", stacklevel=2)
+        return packed
+
+
+def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
+    """The storage of each parameter that has one: its site's codec, or else that of `weights`."""
+    read_as: dict[Tensor, list[Storage | None]] = {}
+    for layer in layers_of(model):
+        module: Any = layer.module
+        quantizers = module.quantizers._modules if isinstance(module, QuantizedLayer) else {}
+        for name, parameter in module.named_parameters(recurse=False):
+            quantizer: Any = quantizers.get(name)
+            storage = None
+            if quantizer is not None and quantizer.forward_codec is not None:
+                axis = quantizer.axis_for(quantizer.forward_codec, module.weight_axes(parameter))
+                storage = Storage(Coding(quantizer.forward_codec, axis), quantizer.codec_in_force())
+            read_as.setdefault(parameter, []).append(storage)
+    if isinstance(weights, Optimizer):
+        if not isinstance(weights, QuantizedOptimizer):
+            raise SettingError("weights: This optimizer is not from quantize_optimizer. Name a codec instead.")
+        rounded = {p: Storage(coding, coding.codec) for p, coding in weights.weight_codings().items()}
+    else:
+        with within("weights"):
+            codec = optional_codec(weights)
+        rounded = {} if codec is None else {p: Storage(Coding(codec), codec) for p in read_as if p.is_floating_point()}
+    # Where a tied parameter is read in two ways, only the values behind both will do.
+    chosen = {
+        p: uses[0] if uses[0] is not None and len(set(uses)) == 1 else rounded.get(p) for p, uses in read_as.items()
+    }
+    records = records_of(chosen)
+    return {p: replace(storage, already_coded=records.get(p)) for p, storage in chosen.items() if storage is not None}
+
+
+def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The `state_dict` with each tensor once, and for the other names of tied ones the first name."""
+    tensors: dict[str, Tensor] = {}
+    first_names: dict[int, str] = {}
+    aliases = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise SettingError(f"The state_dict's '{name}' is not a tensor, so a packed file cannot hold it.")
+        if first_names.setdefault(id(tensor), name) == name:
+            tensors[name] = tensor
+        else:
+            aliases[name] = first_names[id(tensor)]
+    return tensors, aliases
+
+
+def weights_footprint(model: nn.Module, weights: Weights = None) -> int | Tensor:
+    """The bytes of the whole `state_dict` when packed, with tensors that have no codec at full width."""
+    stored = storages(model, weights)
+    tensors = {id(x): x for x in model.state_dict(keep_vars=True).values() if isinstance(x, Tensor)}.values()
+    return sum(stored[x].nbytes(x) if x in stored else x.nbytes for x in tensors)

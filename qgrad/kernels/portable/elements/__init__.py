@@ -1,0 +1,1 @@
+"""Formats that round each value onto a fixed set, and their scales."""

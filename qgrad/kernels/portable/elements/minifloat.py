@@ -1,0 +1,72 @@
+"""Floating-point formats of any width."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qgrad.kernels.formats import Float
+from qgrad.kernels.portable.elements.bits import exponent_of, largest_exponent, power_of_two
+from qgrad.kernels.portable.elements.rounding import round_magnitude
+from qgrad.kernels.random import Noise
+
+
+def _binade(size: Tensor, element: Float) -> Tensor:
+    """The exponent of the binade that holds `size`; subnormals count to the lowest."""
+    return exponent_of(size).clamp(element.min_exponent, largest_exponent(size.dtype))
+
+
+def round_float(x: Tensor, element: Float, noise: Noise) -> Tensor:
+    """Round onto the format, and apply its overflow mode."""
+    size = x.abs()
+    if element.overflow == "saturate":
+        size = size.clamp(max=element.high)
+    elif element.rounding in ("toward_zero", "floor", "ceil"):
+        # As in IEEE 754, rounding a finite value inward never overflows.
+        inward = x > 0 if element.rounding == "floor" else x < 0 if element.rounding == "ceil" else x != 0
+        size = torch.where(inward & size.isfinite(), size.clamp(max=element.high), size)
+    exponent = _binade(size, element)
+    binade = power_of_two(exponent, x.dtype)
+    steps: Tensor | float = 2.0**element.man_bits
+    if not element.subnormals:
+        steps = torch.where(size < 2.0**element.min_exponent, torch.ones_like(size), steps)
+    scaled = size / binade * steps
+    whole = round_magnitude(scaled, x, element, noise)
+    if element.rounding == "nearest" and element.man_bits == 0:  # the even code has an even exponent
+        whole = torch.where((scaled == 1.5) & ((exponent - element.min_exponent) & 1 == 1), 1.0, whole)
+    y = whole / steps * binade
+    if element.overflow != "saturate":
+        y = torch.where(y > element.high, math.inf if element.specials == "ieee" else math.nan, y)
+    return y.copysign(x)
+
+
+def _special_codes(element: Float) -> tuple[int, int]:
+    """The unsigned codes with every exponent bit set, and with every bit set."""
+    all_ones = (1 << (element.bits - 1)) - 1
+    return all_ones >> element.man_bits << element.man_bits, all_ones
+
+
+def float_codes(y: Tensor, element: Float) -> tuple[Tensor, Tensor]:
+    """The codes of rounded values, and which values have none."""
+    infinity, all_ones = _special_codes(element)
+    has_nan = element.specials == "nan" or (element.specials == "ieee" and element.man_bits > 0)
+    size = torch.where(y.isfinite(), y.abs(), 0.0)
+    exponent = _binade(size, element)
+    mantissa = (size / power_of_two(exponent, y.dtype) * 2.0**element.man_bits).long()
+    codes = torch.where(y.isinf(), infinity, ((exponent.long() - element.min_exponent) << element.man_bits) + mantissa)
+    codes = codes | (y.signbit().long() << (element.bits - 1))
+    return torch.where(y.isnan(), all_ones if has_nan else 0, codes), y.isnan() & (not has_nan)
+
+
+def float_values(codes: Tensor, element: Float, dtype: torch.dtype) -> Tensor:
+    """What codes stand for."""
+    infinity, all_ones = _special_codes(element)
+    unsigned = codes & all_ones
+    exponent = ((unsigned >> element.man_bits) - 1).clamp(min=0)
+    mantissa = (unsigned - (exponent << element.man_bits)).to(dtype) * 2.0**-element.man_bits
+    size = mantissa * power_of_two(exponent + element.min_exponent, dtype)
+    if element.specials == "ieee":
+        size = torch.where(unsigned > infinity, math.nan, torch.where(unsigned == infinity, math.inf, size))
+    elif element.specials == "nan":
+        size = torch.where(unsigned == all_ones, math.nan, size)
+    return torch.where(codes > all_ones, -size, size)

@@ -1,0 +1,115 @@
+"""The scale of each group, from its finite values.
+
+With m the group's largest magnitude and L the element format's largest value:
+
+- absmax: the float32 m / L.
+- affine: the float32 (max - min) / L over a range that includes 0, and the code of 0.
+- pow2_floor: 2^(floor(log2 m) - floor(log2 L)), stored as E8M0. It may clip the largest values.
+- pow2_ceil: the smallest power of two that is at least m / L, stored as E8M0.
+- two_level: a float32 s = (the tensor's m) / (448 L), times the normal e4m3 nearest to m / L / s.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qgrad.kernels.formats import LARGEST_SCALE, SMALLEST_SCALE, Element
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.portable.elements.bits import exponent_of, power_of_two
+from qgrad.kernels.portable.pieces import piece_length
+
+_E4M3_REBIAS = (127 - 7) << 3
+
+
+class Scales(NamedTuple):
+    """Scales as they are stored: float32s or 8-bit codes, per group."""
+
+    stored: Tensor
+    zero_points: Tensor | None = None
+    tensor_scale: Tensor | None = None
+
+    def factors(self, element: Element) -> tuple[Tensor, Tensor]:
+        """The float32 factors that take values to the element format, and back."""
+        if element.scale_bits == 32:
+            return 1 / self.stored.clamp(min=SMALLEST_SCALE), self.stored
+        if self.tensor_scale is not None:
+            e4m3 = (((self.stored & 127).int() + _E4M3_REBIAS) << 20).view(torch.float32)
+            return 1 / self.tensor_scale / e4m3, self.tensor_scale * e4m3
+        # Not 1 / down: where subnormals are flushed that is infinite for a block of zeros, which would become NaN.
+        return _e8m0(254 - self.stored), _e8m0(self.stored)
+
+
+def _e8m0(code: Tensor) -> Tensor:
+    return torch.where(code < 0, 0, (code.int() << 23).clamp(min=1 << 22)).view(torch.float32)
+
+
+def _divide(x: Tensor, number: float) -> Tensor:
+    return x / torch.full_like(x, number)  # given a plain number, a GPU multiplies by its reciprocal
+
+
+def _float_scales(below: Tensor, above: Tensor, element: Element) -> Scales:
+    """The absmax or affine scales of groups that reach `below` under zero and `above` over it."""
+    is_affine = element.scale_rule == "affine"
+    span = above + below if is_affine else torch.maximum(above, below)
+    quotient = _divide(span, element.largest)
+    if is_affine:
+        quotient = torch.where(
+            span.isinf(), _divide(above, element.largest) + _divide(below, element.largest), quotient
+        )
+    scale = torch.where(span == 0, 0.0, quotient.clamp(SMALLEST_SCALE, LARGEST_SCALE)).float()
+    if not is_affine:
+        return Scales(scale)
+    return Scales(scale, (below / scale.clamp(min=SMALLEST_SCALE)).round().clamp(max=element.high))
+
+
+def _range(x: Tensor, axis: int | None, block: int | None, most: int) -> Tensor:
+    """How far the finite values reach under zero and over it, by halving `x` until `most` values are left.
+
+    After the first axis, of those two, the result has the axes of `x`. With a `block` length, `axis` counts blocks.
+    Without one it counts channels, and all others have length 1.
+    """
+    if x.numel() > most:
+        cut = max(range(x.dim()), key=x.size)
+        step = block if block and cut == axis and x.shape[cut] > block else 1
+        halves = [
+            _range(half, axis, block, most) for half in x.tensor_split([-(-x.shape[cut] // step) // 2 * step], cut)
+        ]
+        is_shared = cut != axis if block is None else cut == axis and x.shape[cut] <= block
+        return torch.maximum(*halves) if is_shared else torch.cat(halves, cut + 1)
+    values = torch.where(x.isfinite(), x, 0.0)
+    if block is None or axis is None:
+        others = [each for each in range(x.dim()) if each != axis]
+        ends = values.amin(others, keepdim=True), values.amax(others, keepdim=True)
+    else:
+        block = min(block, x.shape[axis])
+        if missing := -x.shape[axis] % block:
+            values = functional.pad(values, (0, 0) * (x.dim() - 1 - axis) + (0, missing))
+        values = values.unflatten(axis, (-1, block))
+        ends = values.amin(axis + 1), values.amax(axis + 1)
+    return torch.stack([ends[0].clamp(max=0), ends[1].clamp(min=0)]).abs()
+
+
+def derive_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None, dtype: torch.dtype) -> Scales:
+    """The scales for the range of `x`, or for the one `given`, worked out in `dtype`."""
+    if given is None:
+        block = grouping.scale if isinstance(grouping.scale, int) else None
+        ends = _range(x.detach(), grouping.axis_in(x.dim()), block, piece_length(x.numel()))
+    else:
+        ends = given.detach().float()
+    below, above = ends.to(dtype).reshape(2, -1)
+    if element.scale_bits == 32:
+        return _float_scales(below, above, element)
+    most = torch.maximum(below, above)
+    if element.scale_rule == "two_level":
+        tensor_scale = _divide(most.amax(0, keepdim=True), 448 * element.largest).clamp(2.0**-120, 2.0**119).float()
+        wanted = (_divide(most, element.largest) / tensor_scale).clamp(2.0**-6, 448).float().view(torch.int32)
+        return Scales(((wanted + 0x7FFFF + ((wanted >> 20) & 1)) >> 20) - _E4M3_REBIAS, tensor_scale=tensor_scale)
+    fraction, top = math.frexp(element.largest)
+    exponent = exponent_of(most)
+    if element.scale_rule == "pow2_ceil":
+        foot = power_of_two(exponent, dtype)
+        exponent = exponent + ((most > foot * (2 * fraction)) & (foot > 0)).int()
+    return Scales((exponent - (top - 1) + 127).clamp(0, 254))

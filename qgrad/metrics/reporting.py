@@ -1,0 +1,69 @@
+"""The one path by which every site, in a model or an optimizer, tells of a tensor that it has coded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from torch import Tensor
+
+from qgrad.codecs.base import Codec
+from qgrad.common.torch_private import never_compiled
+from qgrad.metrics import meter
+from qgrad.metrics.site import Site
+
+When = Literal["forward", "backward", "step", "saved"]
+
+# These are shared by all threads, because on an accelerator the backward pass runs in another one.
+_overflow_flags: list[list[Tensor]] = []
+parameter_listeners: list[Callable[[Tensor], None]] = []
+"""Each is shown the coded values that a layer reads in place of a parameter."""
+
+
+def is_heard() -> bool:
+    """Whether anything listens. Sites ask first, so that they cost nothing otherwise."""
+    return bool(meter.active or _overflow_flags or parameter_listeners)
+
+
+@never_compiled
+def report(
+    site: Site,
+    tag: str,
+    when: When,
+    codec: Codec,
+    x: Tensor,
+    coded: Tensor,
+    axis: int | None,
+    *,
+    parameter: Tensor | None = None,
+    is_gradient: bool = False,
+    in_totals: bool = True,
+) -> None:
+    """Tell that `codec` has turned `x` into `coded`.
+
+    Args:
+        parameter: The one that `x` is, or is the gradient of. The Meter counts it once a pass.
+        is_gradient: `x` carries the loss scale, so that its overflow matters.
+        in_totals: False if another site has just reported the same coding.
+    """
+    if parameter is not None and when == "forward":
+        for listener in parameter_listeners:
+            listener(coded)
+    if is_gradient and _overflow_flags:
+        # What a scaled code clips does not depend on the gradient's size, so no loss scale could cure it.
+        flag = (codec.clipped(x, axis) | x.isinf() if codec.has_fixed_range else x.isinf()).any()
+        for flags in _overflow_flags:
+            flags.append(flag)
+    if not meter.active or (when == "forward" and meter.backward_pass() is not None):  # a checkpoint is recomputing
+        return
+    occasions = {"step": meter.OPTIMIZER_STEP, "forward": meter.forward_pass(), "backward": meter.backward_pass()}
+    meter.record(site, tag, codec, x, coded, axis, parameter, occasions.get(when), in_totals)
+
+
+@contextmanager
+def watching_overflows() -> Iterator[list[Tensor]]:
+    """Yield a list that gains a 0-d flag for each gradient that is coded inside: whether it was beyond its codec."""
+    _overflow_flags.append([])
+    try:
+        yield _overflow_flags[-1]
+    finally:
+        _overflow_flags.pop()

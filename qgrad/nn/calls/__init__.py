@@ -1,0 +1,1 @@
+"""Rules that reach the functions which a module calls: `ops`, `attention` and `per_call`."""

@@ -1,0 +1,108 @@
+"""What a model quantizes, and what it does not."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qgrad.common.tables import format_folded
+from qgrad.metrics.site import Site
+from qgrad.nn.conversion.convert import first_pass_of
+from qgrad.nn.conversion.survey import FloatOperation
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.quantizers.families import families_of
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.rules.selection import layers_of
+
+
+def sites(model: nn.Module) -> list[Site]:
+    """The tensors that `model` quantizes, in the order of its layers. Those of calls appear in the first pass."""
+    return [quantizer.site for quantizer in quantizers_of(model)]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """A report that prints as tables. What is None is known only after an eager pass.
+
+    Attributes:
+        float_parameters: By name, the sizes of the parameters that some layer reads in float.
+        unfired: The sites that no eager forward pass has reached.
+        float_operations: The products, sums, attentions and products' inputs that the first pass left in float.
+        float_statistics: By name, the sizes of the running statistics, which always stay in float.
+        idle_rules: The rules with `ops` or `attention` that met no such call, each with the operation.
+        awaits_a_pass: Whether a first pass may add sites.
+    """
+
+    sites: list[Site]
+    float_parameters: dict[str, int]
+    unfired: list[Site] | None
+    float_operations: list[FloatOperation] | None = None
+    float_statistics: dict[str, int] = field(default_factory=dict)
+    idle_rules: list[tuple[str, str]] | None = None
+    awaits_a_pass: bool = False
+
+    def __str__(self) -> str:
+        rows = [(site.path or "(model)", _role(site), site.forward, site.backward) for site in self.sites]
+        if not (rows or self.awaits_a_pass or self.idle_rules):
+            return "The model stays in float."
+        parts = [format_folded(("layer", "role", "forward", "backward"), rows)] if rows else []
+        if self.float_parameters:
+            parts.append(format_folded(("read in float", "values"), self.float_parameters.items()))
+        if self.float_operations is not None and (left := self._left_in_float()):
+            parts.append(format_folded(("in float", "what"), left))
+        if self.unfired:
+            parts.append(self.describe_unfired())
+        if self.idle_rules:
+            parts.append(format_folded(("rule that never fired", "ops"), self.idle_rules))
+        if self.awaits_a_pass:
+            parts.append("The sites of ops, attention and per_call appear in the first pass.")
+        return "\n\n".join(parts)
+
+    def _left_in_float(self) -> list[tuple[str, str]]:
+        by_layer: dict[str, dict[str, None]] = {}
+        statistics = [(name.rpartition(".")[0], "running statistics") for name in self.float_statistics]
+        for path, what in [*(self.float_operations or ()), *statistics]:
+            by_layer.setdefault(path or "(model)", {})[what] = None
+        return [(path, ", ".join(things)) for path, things in by_layer.items()]
+
+    def describe_unfired(self) -> str:
+        """The table of sites that never fired."""
+        return format_folded(("never fired", "role"), [(site.path, _role(site)) for site in self.unfired or ()])
+
+
+def _role(site: Site) -> str:
+    details = ", ".join(filter(None, [site.parameter != site.role and site.parameter, site.options]))  # type: ignore[list-item]
+    return f"{site.role} ({details})" if details else site.role
+
+
+def coverage(model: nn.Module) -> Coverage:
+    """The sites of `model` and what it leaves in float. After a pass, it also knows what the model's own code does.
+
+    A site cannot fire if a parent reads the layer's weights without calling it.
+    """
+    left: dict[str, int] = {}
+    for layer in layers_of(model):
+        left |= {f"{layer.paths[0]}.{name}".lstrip("."): size for name, size in _float_parameters(layer.module).items()}
+    quantizers, first = quantizers_of(model), first_pass_of(model)
+    unfired = [q.site for q in quantizers if not q.fired] if any(q.fired for q in quantizers) else None
+    buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    statistics = {name: x.numel() for name, x in buffers}
+    if first is None or first.operations is None:
+        return Coverage(sites(model), left, unfired, None, statistics, None, bool(families_of(model)))
+    return Coverage(
+        sites(model), left | first.parameters, unfired, first.operations, statistics, first.idle_rules(model)
+    )
+
+
+def _float_parameters(module: Any) -> dict[str, int]:
+    own = module.quantizers.values() if isinstance(module, QuantizedLayer) else module.children()
+    coded = {q.parameter_name or q.role for q in own if isinstance(q, Quantizer) and q.is_parameter and q.forward_codec}
+    if isinstance(module, QuantizedLayer) and module.layer_matmuls and module.layer_matmuls.forward_weight_codec:
+        coded |= {name for name, role in module.parameter_roles(module).items() if role == "weight"}
+    tensors = dict(module.named_parameters(recurse=False))
+    if nn.utils.parametrize.is_parametrized(module):
+        tensors |= {name: next(steps.parameters()) for name, steps in module.parametrizations.items()}
+    makings = coded - tensors.keys()  # as weight_g makes weight
+    return {
+        name: x.numel() for name, x in tensors.items() if name not in coded and name.rpartition("_")[0] not in makings
+    }

@@ -1,0 +1,108 @@
+"""Gives each layer the quantizers that a plan has for it, and takes them away again."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from qgrad.codecs import already_coded
+from qgrad.common.torch_private import remove_hooks
+from qgrad.nn.calls.counter import CallCounter, CountingHooks
+from qgrad.nn.calls.layer_calls import CALLS, enter_child, leave_child
+from qgrad.nn.conversion.replace import Changes
+from qgrad.nn.layers.attention import keep_children_running
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.stock import quantized_class
+from qgrad.nn.layers.tf32 import exposure_of
+from qgrad.nn.quantizers.families import PerCall
+from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.rules.plan import Plan
+from qgrad.nn.rules.selection import Layer, layers_of
+
+_LAYER_STATE = ("quantizers", "is_nested", "tf32_exposure", "_counter", "_call")
+
+
+def attach(model: nn.Module, plan: Plan, changes: Changes) -> None:
+    """Carry out `plan`."""
+    with_output = {
+        path
+        for layer, planned in plan.items()
+        if isinstance(planned, dict) and "output" in planned
+        for path in layer.paths
+    }
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for layer, planned in plan.items():
+        if isinstance(planned, nn.Module):
+            changes.swap(model, layer, planned)
+        else:
+            _swap_class(layer.module, planned, device, any(_ancestors(path) & with_output for path in layer.paths))
+    for module in [layer.module for layer in layers_of(model)]:
+        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, QuantizedLayer):  # noqa: SIM102
+            if type(module.out_proj) is not nn.modules.linear.NonDynamicallyQuantizableLinear:
+                _swap_class(module, {}, device, False)
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(keep_children_running)
+        elif isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+            changes.set(module, "use_nested_tensor", False)
+    _hook_calls(model, plan)
+    for path, module in model.named_modules():
+        if isinstance(module, Quantizer) and not module.path and ".quantizers." not in f".{path}":
+            module.path = path  # one that the user placed by hand
+
+
+def _ancestors(path: str) -> set[str]:
+    parts = path.split(".") if path else []
+    return {".".join(parts[:depth]) for depth in range(len(parts))}
+
+
+def _swap_class(module: Any, quantizers: dict[str, Any], device: torch.device | None, is_nested: bool) -> None:
+    device = next((parameter.device for parameter in module.parameters()), device)
+    module.__class__ = quantized_class(type(module))
+    vars(module).update(quantizers=nn.ModuleDict(quantizers).train(module.training).to(device), is_nested=is_nested)
+    module.tf32_exposure = exposure_of(module, quantizers)
+    already_coded.enrol(module)
+    for name, quantizer in quantizers.items():
+        if isinstance(quantizer, Quantizer) and quantizer.parameter_name and quantizer.observer is not None:  # noqa: SIM102
+            if quantizer.observer.is_learned:  # a first look gives it its shape
+                quantizer.observer.train()
+                quantizer.watch(getattr(module, name), module.weight_axes(getattr(module, name)))
+                quantizer.observer.train(module.training)
+
+
+def _hook_calls(model: nn.Module, plan: Plan) -> None:
+    """Let a module with `ops` or `attention` know when its children run, and a `per_call` layer when a pass begins."""
+    planned: dict[Layer, Any] = {layer: own for layer, own in plan.items() if isinstance(own, dict)}
+    inside = {child for layer in planned if CALLS in planned[layer] for child in _descendants(layer.module)}
+    for module in inside:
+        module.register_forward_pre_hook(enter_child, prepend=True)
+        module.register_forward_hook(leave_child, always_call=True)
+    around: dict[nn.Module, CountingHooks] = {}
+    for layer, own in planned.items():
+        if any(isinstance(part, PerCall) for part in own.values()) or (CALLS in own and own[CALLS].counts_calls):
+            counter = vars(layer.module)["_counter"] = CallCounter(layer.paths[0])
+            paths = sorted({path for own_path in layer.paths for path in _ancestors(own_path)})
+            for module, path in {model.get_submodule(path): path for path in reversed(paths)}.items():
+                around.setdefault(module, CountingHooks(path)).counters.append(counter)
+    for module, hooks in around.items():
+        module.register_forward_pre_hook(hooks.before)
+        module.register_forward_hook(hooks.after, always_call=True)
+
+
+def _descendants(module: nn.Module) -> list[nn.Module]:
+    found = [layer.module for layer in layers_of(module)[1:]]
+    # What makes a parametrized weight is no call of the layer's own either.
+    found += [each for layer in (module, *found) if is_parametrized(layer) for each in layer.parametrizations.values()]  # type: ignore[operator]
+    return [each for each in found if not isinstance(each, torch.jit.ScriptModule)]
+
+
+def detach(model: nn.Module, changes: Changes) -> None:
+    """Undo `attach`."""
+    changes.undo()
+    for module in [model, *_descendants(model)]:
+        remove_hooks(module, keep_children_running, enter_child, leave_child, CountingHooks.before, CountingHooks.after)
+        if isinstance(module, QuantizedLayer):
+            already_coded.withdraw(module)
+            for name in _LAYER_STATE:
+                vars(module).pop(name, None)
+            module.__class__ = module.float_class  # type: ignore[assignment]

@@ -1,0 +1,62 @@
+"""The two recipes that are built on calibration: PTQ and QAT."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from qgrad.errors import check_whole
+from qgrad.nn.conversion.convert import Model, quantize_model, recover
+from qgrad.nn.quantizers.calibration import calibrate
+from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
+from qgrad.nn.rules.policy import Rule
+
+
+def integer_quantizers(
+    weight_bits: int, activation_bits: int, observer: ObserverLike
+) -> tuple[Quantizer | None, Quantizer | None]:
+    """The quantizers of parameters and of activations for so many bits; 0 means float."""
+    check_whole("weight_bits", weight_bits, 0, 8)
+    check_whole("activation_bits", activation_bits, 0, 8)
+    observer = as_range_source(observer)
+    learned = observer if observer.is_learned else None
+    weights = Quantizer("sign") if weight_bits == 1 else None
+    if weight_bits > 1:
+        weights = Quantizer(f"int{weight_bits}@channel", observer=learned)
+    activations = (
+        Quantizer(f"uint{activation_bits}", zero_clipped_grad=True, observer=observer) if activation_bits else None
+    )
+    return weights, activations
+
+
+def ptq(
+    model: Model,
+    batches: Iterable[Any],
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    observer: ObserverLike = "minmax",
+) -> Model:
+    """Post-training quantization of a float model, in place; `recover` gives the float model back.
+
+    Parameters become symmetric integers per channel (`sign` at 1 bit), and outputs affine integers whose ranges
+    are calibrated on `batches`. 0 bits leaves that role in float.
+    """
+    weights, activations = integer_quantizers(weight_bits, activation_bits, observer)
+    quantize_model(model, Rule(weight=weights, bias=weights, output=activations), keep_original=True)
+    try:
+        return calibrate(model, batches) if activations else model
+    except BaseException:
+        recover(model)
+        raise
+
+
+def qat(
+    model: Model,
+    batches: Iterable[Any],
+    fine_tune: Callable[[Model], object],
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    observer: ObserverLike = "histogram",
+) -> Model:
+    """Quantization-aware training: `ptq`, then `fine_tune(model)`, which should make its own optimizer."""
+    fine_tune(ptq(model, batches, weight_bits, activation_bits, observer).train())
+    return model

@@ -1,0 +1,200 @@
+"""Watches a model's first pass for what stays in float. It changes no result, and later passes run without it."""
+
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from qgrad.common.torch_private import (
+    base_of,
+    function_modes,
+    module_called_in,
+    push_function_mode,
+    remove_function_mode,
+)
+from qgrad.kernels import dispatch
+from qgrad.nn.calls.layer_calls import LayerCalls
+from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call
+from qgrad.nn.quantizers.watchers import CallWatcher
+from qgrad.nn.rules.selection import layers_of
+
+# Their results hold only values of their first argument, and zeros.
+_KEEP_THE_GRID = {
+    *(
+        "view",
+        "view_as",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "transpose",
+        "permute",
+        "movedim",
+        "t",
+        "__get__",
+        "expand",
+    ),
+    *("contiguous", "clone", "detach", "squeeze", "unsqueeze", "narrow", "select", "chunk", "split", "unbind"),
+    *("__getitem__", "index_select", "repeat", "roll", "flip", "pad", "stack"),
+}
+
+
+class FloatOperation(NamedTuple):
+    """Something that a layer does in float: an operation of `ops`, attention, or "input" for a product's own."""
+
+    path: str
+    what: str
+
+
+class FirstPass:
+    """The hooks of a whole model, and what they have found.
+
+    Attributes:
+        expected: The rules with `ops` or `attention` that must fire, each with an operation.
+        operations: What stayed in float; None before the first eager pass.
+        parameters: By name, the sizes of those that a module other than their own multiplied in float.
+    """
+
+    def __init__(self, expected: list[tuple[str, str]]) -> None:
+        self.expected = expected
+        self.operations: list[FloatOperation] | None = None
+        self.parameters: dict[str, int] = {}
+        self._survey: _Survey | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_survey": None}
+
+    def before(self, model: nn.Module, _: object) -> None:
+        """The forward pre-hook."""
+        if not is_compiling() and self.operations is None and dispatch.is_plain(torch.empty(0)):
+            if self._survey is not None and not self._survey.close():  # an interrupt may have skipped `after`
+                return
+            self._survey = _Survey(model)
+            self._survey.open()
+
+    def after(self, model: nn.Module, *_: object) -> None:
+        """The forward hook, which runs after an error too."""
+        if is_compiling() or (survey := self._survey) is None or not survey.close():
+            return
+        self._survey = None
+        if sys.exception() is survey.error_at_start:
+            self.operations, self.parameters = list(dict.fromkeys(survey.notes.values())), survey.parameters
+            if idle := self.idle_rules(model):
+                listed = ", ".join(f"'{rule}' ({operation})" for rule, operation in idle)
+                warnings.warn(
+                    f"These rules met no such call in the first pass, so they quantize nothing: {listed}. A rule "
+                    "reaches the calls in the forward of the modules that it selects, not in their children's.",
+                    stacklevel=1,
+                )
+
+    def idle_rules(self, model: nn.Module) -> list[tuple[str, str]]:
+        """Those of `expected` that no eager pass has met."""
+        families = [module for module in model.modules() if isinstance(module, LayerCalls) and not module._is_off]
+        fired = {(calls.rules[operation], operation) for calls in families for operation in calls.fired}
+        return [each for each in self.expected if each not in fired] if families else []
+
+
+class _Survey(CallWatcher):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.paths = {id(layer.module): layer.paths[0] for layer in layers_of(model)}
+        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
+        self.thread, self.error_at_start = threading.get_ident(), sys.exception()
+        self.notes: dict[object, FloatOperation] = {}
+        self.parameters: dict[str, int] = {}
+        self.coded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.sums: dict[int, tuple[weakref.ref[Tensor], object]] = {}
+        self.hooks: list[Any] = []
+        self.stepped_aside = False
+
+    def open(self) -> None:
+        push_function_mode(self)
+        for module in self.attentions:  # it leaves its fused path under any mode, which would change last bits
+            self.hooks.append(module.register_forward_pre_hook(self._step_aside))
+            self.hooks.append(module.register_forward_hook(self._step_back, always_call=True))
+
+    def close(self) -> bool:
+        """False if it is another thread's."""
+        if self.thread != threading.get_ident():
+            return False
+        for hook in self.hooks:
+            hook.remove()
+        remove_function_mode(self)
+        return True
+
+    def _step_aside(self, module: nn.Module, _: object) -> None:
+        is_reached = any(isinstance(each, LayerCalls) and "attention" in each.rules for each in module.modules())
+        if not is_compiling() and not is_reached and function_modes()[-1:] == [self]:
+            self.notes[object()] = FloatOperation(self.paths[id(module)], "attention")
+            self.stepped_aside = True
+            remove_function_mode(self)
+
+    def _step_back(self, *_: object) -> None:
+        if not is_compiling() and self.stepped_aside and self.thread == threading.get_ident():
+            self.stepped_aside = False
+            push_function_mode(self)
+
+    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+        if not is_compiling():
+            self.coded[id(coded)] = coded
+            result, note = self.sums.get(id(x), (None, None))
+            if result is not None and result() is x:
+                self.notes.pop(note, None)
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not is_compiling() and not self.depth and isinstance(result, Tensor | tuple):
+            self._note(getattr(function, "__name__", ""), function, args, kwargs or {}, result)
+        return result
+
+    def _is_coded(self, x: Any) -> bool:
+        if isinstance(x, list | tuple):
+            return bool(x) and all(map(self._is_coded, x))
+        return self.coded.get(id(x), self) is x
+
+    def _note(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        operation = BY_FUNCTION_NAME.get(name)
+        source = args[1] if name in ("embedding", "copy_") and len(args) > 1 else args[0] if args else None
+        if name in _KEEP_THE_GRID or name in ("embedding", "copy_") or operation in ("relu", "max_pool", "cat"):
+            for x in result if isinstance(result, tuple) else [result]:
+                if isinstance(x, Tensor) and self._is_coded(source):
+                    self.coded[id(x)] = x
+            return
+        if name in ATTENTION:
+            self.notes[object()] = FloatOperation(self._caller()[0], "attention")
+        elif operation in PRODUCTS:
+            self._note_product(Call(function, name, args, kwargs))
+        elif operation in ("add", "sub") and len(Call(function, name, args, kwargs).operands) == 2:
+            self.notes[note := object()] = FloatOperation(self._caller()[0], operation)
+            self.sums[id(result)] = weakref.ref(result), note
+        if result is source and name.rstrip("_") != name:  # changed in place
+            self.coded.pop(id(result), None)
+
+    def _note_product(self, call: Call) -> None:
+        (path, module), uncoded = self._caller(), [each for each in call.factors if not self._is_coded(each.tensor)]
+        own = {id(parameter) for parameter in module.parameters(recurse=False)} if module is not None else set()
+        is_layers_own = bool(own) and (call.operation in ("linear", "conv") or call.name == "addmm")
+        for factor in call.factors:
+            parameter = base_of(factor.tensor)
+            if factor.is_parameter and id(parameter) not in own and id(parameter) in self.names:
+                self.parameters[self.names[id(parameter)]], is_layers_own = parameter.numel(), False
+        if is_layers_own:
+            uncoded = [each for each in uncoded if each is call.factors[0] or each.place == call.factors[0].place]
+        if uncoded:
+            self.notes[object()] = FloatOperation(path, "input" if is_layers_own else call.operation)
+
+    def _caller(self) -> tuple[str, nn.Module | None]:
+        """The innermost of the model's modules that is running. Hooks on all would cost more, and show."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if id(module := module_called_in(frame)) in self.paths:
+                return self.paths[id(module)], module
+            frame = frame.f_back
+        return "", None

@@ -1,0 +1,289 @@
+"""The mixin that a layer's class gains when quantizers are attached to it."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from qgrad.codecs import already_coded
+from qgrad.codecs.already_coded import AlreadyCoded, Fingerprint
+from qgrad.codecs.coding import Coding
+from qgrad.common.sharding import note_gathered
+from qgrad.common.torch_private import version_of
+from qgrad.errors import SettingError
+from qgrad.metrics.site import Site
+from qgrad.nn.calls.counter import CallCounter
+from qgrad.nn.calls.layer_calls import CALLS
+from qgrad.nn.layers import tf32
+from qgrad.nn.layers.nested import map_floats
+from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
+from qgrad.nn.quantizers.families import SiteFamily
+from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer
+from qgrad.nn.quantizers.straight_through import Axes
+
+_locks: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
+_just_coded = WeakTensorKeyDictionary()
+
+
+def _stamp(x: Tensor) -> int:
+    """A number that an in-place op changes."""
+    return int(Fingerprint.of(x).value) if x.is_inference() else version_of(x)
+
+
+class QuantizedLayer(nn.Module):
+    """Codes a layer's input, parameters and output around the `forward` of its own class.
+
+    Subclasses say where a kind of layer keeps its features and its weights.
+    """
+
+    float_class: ClassVar[type[nn.Module]]
+    inputs: ClassVar[tuple[str, ...] | None] = None
+    """The leading arguments of `forward` that the input role covers; by default its first float tensor."""
+    outputs: ClassVar[tuple[str, ...]] = ("output",)
+    """The sites that the output role gives it."""
+    underlay: ClassVar[type[nn.Module] | None] = None
+    """A class to put between a user's subclass and torch's class, so that `super().forward` reaches it."""
+    takes_matmuls: ClassVar[bool] = False
+    """Whether it hands its products to `layer_matmuls`."""
+
+    quantizers: nn.ModuleDict
+    """By parameter name, "input", "output", "matmuls" or "calls". It is no child, or `Sequential` would run it."""
+
+    is_nested: bool
+    """Whether a module around this one quantizes its output too."""
+
+    tf32_exposure: tf32.Exposure | None = None
+    """What TF32 would disturb in this layer."""
+
+    _counter: CallCounter | None = None
+    """Numbers its calls, if its rule has `per_call`."""
+    _call: int | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        modules = [base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, QuantizedLayer)]
+        cls.float_class = next(base for base in modules if "is_underlay" not in vars(base))
+        if cls.forward is QuantizedLayer.forward or hasattr(cls.forward, "only_forwards"):
+            # Callers such as Hugging Face's Trainer read the signature.
+            @functools.wraps(cls.float_class.forward)
+            def forward(self: QuantizedLayer, *args: Any, **kwargs: Any) -> Any:
+                return QuantizedLayer.forward(self, *args, **kwargs)
+
+            vars(forward)["only_forwards"] = True
+            cls.forward = forward  # type: ignore[method-assign]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Only a class that builds more of itself gets here, as Sequential does for a slice. That starts in float."""
+        vars(self).update(quantizers=nn.ModuleDict(), is_nested=False)
+        super().__init__(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter):
+            note_gathered(value, self._parameters.get(name))
+        super().__setattr__(name, value)
+
+    @classmethod
+    def parameter_roles(cls, layer: nn.Module) -> dict[str, str]:
+        """The role, weight or bias, of each parameter of the float `layer` that has one."""
+        names = {*layer._parameters, *getattr(layer, "parametrizations", ())}
+        # The old weight_norm and pruning compute `weight` in a hook.
+        names |= {name for name in PARAMETER_ROLES if isinstance(vars(layer).get(name), Tensor)}
+        return {name: name for name in PARAMETER_ROLES if name in names and layer._parameters.get(name, 0) is not None}
+
+    def feature_axis(self, x: Tensor) -> int:
+        """The axis of the features of an input or output."""
+        return 1 if x.dim() >= 4 else -1
+
+    def weight_axes(self, weight: Tensor) -> Axes:
+        """A parameter's axis of input features, along which blocks run, and of outputs, its channels."""
+        return int(weight.dim() > 1), 0
+
+    @property
+    def layer_matmuls(self) -> LayerMatmuls | None:
+        """What runs this layer's matmuls, if its rule has `matmuls` or `accumulate`."""
+        matmuls: Any = self.quantizers._modules.get(MATMULS)
+        return None if matmuls is None or matmuls._is_off else matmuls
+
+    def _quantizer(self, role: str, x: Tensor) -> Quantizer:
+        """That of an input or an output, in the call under way."""
+        found: Any = self.quantizers._modules[role]
+        return found if isinstance(found, Quantizer) else found.of_call(self._call or 0, x.device)
+
+    def _begin_call(self) -> None:
+        assert self._counter is not None
+        number, families = self._counter.take(), self.quantizers.values()
+        if number is None and not all(each.are_alike() for each in families if isinstance(each, SiteFamily)):
+            raise SettingError(
+                f"A checkpoint is running '{self._counter.path}' again, and per_call cannot tell which of its calls "
+                "this is. Checkpoint a module around it that is called once in a pass."
+            )
+        vars(self)["_call"] = number or 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._counter is not None:
+            self._begin_call()
+        if "input" in self.quantizers:
+            args, kwargs = self._code_inputs(args, kwargs)
+        calls: Any = self.quantizers._modules.get(CALLS)
+        result = self.compute(*args, **kwargs) if calls is None else calls.run(self.compute, self._call, args, kwargs)
+        if (matmuls := self.layer_matmuls) is not None and not matmuls.has_run:
+            raise SettingError(
+                f"The layer '{matmuls.path}' has a forward of its own that multiplies in float, so matmuls and "
+                "accumulate cannot reach it. Have it call super().forward, or leave it out with an earlier rule."
+            )
+        if self.tf32_exposure is not None:
+            tf32.check_result(result, self.tf32_exposure, matmuls is not None)
+        return self.code_output(result) if "output" in self.quantizers else result
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the float class's `forward` while the names of its parameters stand for coded values."""
+        if is_compiling():
+            return self._compute_with_stand_ins(args, kwargs)
+        # Another thread that removed the stand-ins mid-call would leave this one running in float.
+        with _locks.get(self) or _locks.setdefault(self, threading.RLock()):
+            return self._compute_with_stand_ins(args, kwargs)
+
+    def code_output(self, result: Any) -> Any:
+        """Code the floating-point tensors in what `compute` returned."""
+        return map_floats(self._code_once, result)
+
+    def _code_once(self, x: Tensor) -> Tensor:
+        """A block's output is often its last layer's, which an equal quantizer has only just coded."""
+        quantizer = self._quantizer("output", x)
+        axes = (self.feature_axis(x),) * 2
+        if is_compiling():
+            return quantizer(x, axes)
+        if self._modules and x in _just_coded and _just_coded[x] == (quantizer.effect(axes, x.dim()), _stamp(x)):
+            return quantizer.pass_through(x, axes)
+        y = quantizer(x, axes)
+        if self.is_nested and (effect := quantizer.effect(axes, x.dim())) is not None:
+            _just_coded[y] = effect, _stamp(y)
+        return y
+
+    def coded_parameter(self, name: str) -> Any:
+        """The parameter `name` as the layer computes with it."""
+        parameter = getattr(self, name)
+        if name not in self.quantizers:
+            return parameter
+        return self.quantizers[name](parameter, self.weight_axes(parameter))
+
+    def _coder(self, role: str) -> Callable[[Tensor], Tensor]:
+        def code(x: Tensor) -> Tensor:
+            axis = self.feature_axis(x)
+            return self._quantizer(role, x)(x, (axis, axis))
+
+        return code
+
+    def _code_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        if self.inputs is None:  # later tensors may well be masks or positions
+            keys = [key for key, x in given.items() if isinstance(x, Tensor) and x.is_floating_point()][:1]
+            keys = keys or list(given)[:1]
+        else:
+            keys = [key for key in (*range(len(self.inputs)), *self.inputs) if key in given]
+        given.update(zip(keys, map_floats(self._coder("input"), [given[key] for key in keys]), strict=True))
+        return tuple(given[at] for at in range(len(args))), {name: given[name] for name in kwargs}
+
+    def _compute_with_stand_ins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stand_ins = {
+            name: self.coded_parameter(name)
+            for name in self.quantizers
+            if name not in ("input", MATMULS, CALLS, *self.outputs)
+        }
+        if "parametrizations" in self._modules:  # their properties come before the instance's attributes
+            makers = dict(self._modules["parametrizations"].items())  # type: ignore[operator, union-attr]
+            coded = {name: functools.partial(stand_ins.get, name) for name in stand_ins if name in makers}
+            stand_ins["parametrizations"] = makers | coded
+        hidden = {name: self.__dict__[name] for name in stand_ins if name in self.__dict__}
+        for name, value in stand_ins.items():
+            self.__dict__[name] = value
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            for name in stand_ins:
+                if name in hidden:
+                    self.__dict__[name] = hidden[name]
+                else:
+                    del self.__dict__[name]
+
+    def quantized_parameters(self) -> Iterator[tuple[Tensor, Site, int | None]]:
+        """See `qgrad.metrics.site.parameter_sites`."""
+        for name, parameter in self._parameters.items():
+            quantizer: Any = self.quantizers._modules.get(name)
+            if parameter is not None and quantizer is not None and quantizer.forward_codec is not None:
+                if quantizer.has_state:
+                    verb = "learns the codec of" if quantizer.observer is None else "observes"
+                    raise SettingError(f"'{quantizer.path}' {verb} its {name}, so it must keep a float master.")
+                axis = quantizer.axis_for(quantizer.forward_codec, self.weight_axes(parameter))
+                yield parameter, quantizer.site, axis
+
+    def _readers(self) -> Iterator[tuple[str, Tensor, Any]]:
+        """The parameters that it reads through a forward codec, with their names and quantizers."""
+        for name, parameter in self._parameters.items():
+            quantizer: Any = self.quantizers._modules.get(name)
+            if parameter is not None and quantizer is not None and quantizer.forward_codec is not None:
+                yield name, parameter, quantizer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for _, parameter, quantizer in self._readers():
+            if mark := vars(parameter).get("_qgrad_stored"):  # version 1 kept the record on the parameter
+                quantizer._already_coded = quantizer._already_coded or AlreadyCoded(
+                    Coding(*mark[:2]), Fingerprint(mark[2], is_sum=True)
+                )
+        already_coded.enrol(self)
+
+    def _coded_parameters(self) -> Iterator[tuple[Tensor, AlreadyCoded]]:
+        """See `already_coded.Holder`."""
+        return ((parameter, q._already_coded) for _, parameter, q in self._readers() if q._already_coded is not None)
+
+    def _note_coded(self, records: Mapping[Tensor, AlreadyCoded]) -> None:
+        """See `already_coded.Holder`."""
+        for _, parameter, quantizer in self._readers():
+            if parameter in records:
+                vars(quantizer)["_already_coded"] = records[parameter]
+
+    # The rest makes `quantizers` follow the layer as a child would.
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        memo = set() if memo is None else memo
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        yield from self.quantizers.named_modules(memo, f"{prefix}.quantizers".lstrip("."), remove_duplicate)
+
+    def train(self, mode: bool = True) -> Self:
+        self.quantizers.train(mode)
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self.quantizers._apply(fn)
+        return super()._apply(fn, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.quantizers.state_dict(destination=destination, prefix=f"{prefix}quantizers.", keep_vars=keep_vars)
+        records = {name: q._already_coded.plain() for name, _, q in self._readers() if q._already_coded is not None}
+        if records and hasattr(destination, "_metadata"):  # there, so that the keys stay those of the float model
+            destination._metadata.setdefault(prefix[:-1], {})["already_coded"] = records
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
+    ) -> None:
+        device = next((parameter.device for parameter in self.parameters()), None)
+        quantizer: Any
+        for name, quantizer in self.quantizers.items():
+            quantizer._load_site(state_dict, f"{prefix}quantizers.{name}.", device, missing)
+        for name, _, quantizer in self._readers():
+            if saved := metadata.get("already_coded", {}).get(name):
+                vars(quantizer)["_already_coded"] = AlreadyCoded.from_plain(saved, quantizer.forward_codec)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+
+    def extra_repr(self) -> str:
+        shown = [f"{name}=({quantizer.extra_repr()})" for name, quantizer in self.quantizers.items()]
+        return ", ".join(filter(None, [super().extra_repr(), *shown]))

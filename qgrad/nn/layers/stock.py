@@ -1,0 +1,258 @@
+"""The quantized class of each kind of layer."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qgrad.common.subclassing import subclass
+from qgrad.errors import SettingError
+from qgrad.nn.layers.attention import Attention, QuantizedMultiheadAttention
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.modules import Add, MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
+from qgrad.nn.quantizers.straight_through import Axes
+
+Described = TypeVar("Described", bound=type[QuantizedLayer])
+
+_STOCK_CONVOLUTIONS = [cls._conv_forward for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+
+
+class _Multiplies(nn.Linear):
+    is_underlay = True
+    layer_matmuls: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        linear = functional.linear if self.layer_matmuls is None else self.layer_matmuls.linear
+        return linear(input, self.weight, self.bias)
+
+
+class QuantizedLinear(QuantizedLayer, _Multiplies):
+    """`nn.Linear` with quantizers."""
+
+    underlay = _Multiplies
+    takes_matmuls = True
+
+    def feature_axis(self, x: Tensor) -> int:
+        return -1
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or self.float_class.forward is not nn.Linear.forward:
+            return super().compute(*args, **kwargs)
+        linear: Any = functional.linear if self.layer_matmuls is None else self.layer_matmuls.linear
+        return linear(*args, self.coded_parameter("weight"), self.coded_parameter("bias"))
+
+
+class _Convolution(QuantizedLayer):
+    kernel_size: tuple[int, ...]
+    takes_matmuls = True
+
+    def feature_axis(self, x: Tensor) -> int:
+        return -1 - len(self.kernel_size)  # counted from the end, because the batch axis is optional
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or self.float_class not in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            return super().compute(*args, **kwargs)
+        return self._conv_forward(*args, self.coded_parameter("weight"), self.coded_parameter("bias"))
+
+    def _conv_forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.layer_matmuls is None:
+            return super()._conv_forward(*args, **kwargs)  # type: ignore[misc]
+        if self.float_class._conv_forward not in _STOCK_CONVOLUTIONS:  # type: ignore[attr-defined]
+            raise SettingError(
+                f"The layer '{self.layer_matmuls.path}' has a convolution of its own, which matmuls and accumulate "
+                "cannot stand in for. Leave it out with an earlier rule."
+            )
+        return self.layer_matmuls.convolve(self, *args, **kwargs)
+
+
+class _ChannelsSecond(QuantizedLayer):
+    def feature_axis(self, x: Tensor) -> int:
+        return 1
+
+
+class _BatchNorm(_ChannelsSecond):
+    weight: Any
+    bias: Any
+
+    def code_output(self, result: Any) -> Any:
+        quantizer = self._quantizer("output", result)
+        if not (quantizer.forward_codec and quantizer.forward_codec.undoes_batch_norm) or self.weight is None:
+            return super().code_output(result)
+        shape = (-1, *[1] * (result.dim() - 2))
+        shift = torch.zeros_like(self.weight) if self.bias is None else self.bias
+        return quantizer(result, (1, 1), (self.weight.detach().view(shape), shift.detach().view(shape)))
+
+
+class QuantizedConv1d(_Convolution, nn.Conv1d):
+    """`nn.Conv1d` with quantizers."""
+
+
+class QuantizedConv2d(_Convolution, nn.Conv2d):
+    """`nn.Conv2d` with quantizers."""
+
+
+class QuantizedConv3d(_Convolution, nn.Conv3d):
+    """`nn.Conv3d` with quantizers."""
+
+
+class QuantizedBatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """`nn.BatchNorm1d` with quantizers. Running statistics stay in float."""
+
+
+class QuantizedBatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d` with quantizers. Running statistics stay in float."""
+
+
+class QuantizedBatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """`nn.BatchNorm3d` with quantizers. Running statistics stay in float."""
+
+
+class _FeaturesLast(QuantizedLayer):
+    def feature_axis(self, x: Tensor) -> int:
+        return -1
+
+
+class _InputsFirst:
+    """The weight has its inputs on axis 0 and its outputs on axis 1."""
+
+    def weight_axes(self, weight: Tensor) -> Axes:
+        return 0, int(weight.dim() > 1)
+
+
+class _TransposedConvolution(_InputsFirst, _Convolution):
+    takes_matmuls = False
+
+
+class _TransposedLinear(_InputsFirst, _FeaturesLast):
+    takes_matmuls = True
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if self.layer_matmuls is None or self.float_class.forward.__module__ != "transformers.pytorch_utils":
+            return super().compute(*args, **kwargs)
+        (x,) = *args, *kwargs.values()
+        return self.layer_matmuls.linear(x, self.coded_parameter("weight"), self.coded_parameter("bias"), True)
+
+
+class _Embedding(_FeaturesLast):
+    inputs = ()  # they are indices
+    max_norm: float | None
+    norm_type: float
+    weight: Any
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        max_norm = self.max_norm
+        if max_norm is None or "weight" not in self.quantizers:
+            return super().compute(*args, **kwargs)
+        # The stock layer would shrink the coded copy, off its grid, and leave the master alone.
+        torch.embedding_renorm_(self.weight.detach(), args[0] if args else kwargs["input"], max_norm, self.norm_type)
+        self.max_norm = None
+        try:
+            return super().compute(*args, **kwargs)
+        finally:
+            self.max_norm = max_norm
+
+
+class _Bilinear(_FeaturesLast):
+    inputs = ("input1", "input2")
+
+
+class _Add(QuantizedLayer):
+    inputs = ("a", "b")
+
+
+class _Recurrent(_FeaturesLast):
+    """Codes the sequence and the states that go in and come out. Between time steps, a fused layer's stay float."""
+
+    inputs = ("input", "hx")
+
+    @classmethod
+    def parameter_roles(cls, layer: nn.Module) -> dict[str, str]:
+        names = [name for name, parameter in layer._parameters.items() if parameter is not None]
+        return {name: name.partition("_")[0] for name in names if name.startswith(("weight_", "bias_"))}
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().compute(*args, **kwargs)
+        finally:
+            if isinstance(self, nn.RNNBase):  # its list of weights would keep the coded ones, and their graph
+                self._update_flat_weights()
+
+
+class _Spatial1d(QuantizedLayer):
+    spatial_dims = 1
+
+    def feature_axis(self, x: Tensor) -> int:
+        return -1 - self.spatial_dims
+
+
+class _Spatial2d(_Spatial1d):
+    spatial_dims = 2
+
+
+class _Spatial3d(_Spatial1d):
+    spatial_dims = 3
+
+
+class _Masking(QuantizedLayer):
+    outputs = ("mask", "output")
+
+    def mask(self, x: Tensor) -> Tensor:
+        mask = super().mask(x)  # type: ignore[misc]
+        return self._coder("mask")(mask) if "mask" in self.quantizers else mask
+
+
+_SPATIAL = ("MaxPool", "AvgPool", "LPPool", "AdaptiveMaxPool", "AdaptiveAvgPool", "InstanceNorm", "Dropout")
+
+# A class of a package that may not be installed is given by its full name.
+_LAYERS: dict[type | str, type[QuantizedLayer]] = {
+    nn.Linear: QuantizedLinear,
+    nn.Conv1d: QuantizedConv1d,
+    nn.Conv2d: QuantizedConv2d,
+    nn.Conv3d: QuantizedConv3d,
+    nn.BatchNorm1d: QuantizedBatchNorm1d,
+    nn.BatchNorm2d: QuantizedBatchNorm2d,
+    nn.BatchNorm3d: QuantizedBatchNorm3d,
+    nn.SyncBatchNorm: _BatchNorm,
+    nn.GroupNorm: _ChannelsSecond,
+    nn.MultiheadAttention: Attention,
+    nn.Bilinear: _Bilinear,
+    Add: _Add,
+    "transformers.pytorch_utils.Conv1D": _TransposedLinear,
+    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _TransposedConvolution),
+    **dict.fromkeys((nn.Embedding, nn.EmbeddingBag), _Embedding),
+    **dict.fromkeys((nn.LayerNorm, nn.RMSNorm), _FeaturesLast),
+    **dict.fromkeys((nn.RNNBase, nn.RNNCellBase), _Recurrent),
+    **dict.fromkeys((MCDropout, MCDropout1d, MCDropout2d, MCDropout3d), _Masking),
+    **{
+        getattr(nn, f"{name}{cls.spatial_dims}d"): cls
+        for name in _SPATIAL
+        for cls in (_Spatial1d, _Spatial2d, _Spatial3d)
+    },
+}
+
+
+def register_layer(float_class: type[nn.Module]) -> Callable[[Described], Described]:
+    """Decorate a subclass of `QuantizedLayer` that describes `float_class` and its subclasses."""
+
+    def add(cls: Described) -> Described:
+        if not issubclass(cls, QuantizedLayer):
+            raise TypeError(f"{cls.__name__} must be a subclass of qgrad.nn.QuantizedLayer.")
+        _LAYERS[float_class] = cls
+        return cls
+
+    return add
+
+
+def quantized_class(cls: type[nn.Module]) -> type[QuantizedLayer]:
+    """The class that a layer of class `cls` becomes: the table's own, or one generated from the nearest."""
+    if issubclass(cls, QuantizedLayer):
+        cls = cls.float_class
+    if cls is nn.MultiheadAttention:
+        return QuantizedMultiheadAttention
+    keys = [key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}")]
+    nearest = next((_LAYERS[key] for key in keys if key in _LAYERS), QuantizedLayer)
+    if nearest is not QuantizedLayer and nearest.float_class is cls is not nn.Module:
+        return nearest
+    return subclass(nearest, cls, *filter(None, [nearest.underlay]))

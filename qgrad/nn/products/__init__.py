@@ -1,0 +1,1 @@
+"""The three matmuls of a product: coded operands, recipes and narrow accumulators."""

@@ -1,0 +1,207 @@
+"""Runs the three matmuls of one layer, with coded operands and under a narrow accumulator."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qgrad.codecs.base import Codec
+from qgrad.common.torch_private import never_compiled, padding_of
+from qgrad.kernels import dispatch
+from qgrad.nn.products.accumulation import NarrowAccumulator
+from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
+from qgrad.nn.products.operands import MatmulSite, OperandSite
+from qgrad.nn.products.recipes import OPERANDS, Matmuls
+from qgrad.nn.quantizers.ranges import histories_of
+from qgrad.nn.quantizers.watchers import unwatched
+
+MATMULS = "matmuls"
+"""The key of a layer's `quantizers` that holds its `LayerMatmuls`."""
+
+
+class LayerMatmuls(nn.Module):
+    """Stands in for a layer's own linear map or convolution. Its children are the sites."""
+
+    _is_off = False
+
+    def __init__(self, path: str, matmuls: Matmuls, accumulator: NarrowAccumulator | None) -> None:
+        super().__init__()
+        self.path, self.accumulator, self.has_run = path, accumulator, False
+        self._hadamard_widths = {name: op.hadamard for name, _, op in matmuls.operands() if op.hadamard}
+        for name, tensor, operand in matmuls.operands():
+            if operand.codec is not None:
+                self.add_module(f"{name}_{tensor}", OperandSite(path, name, tensor, operand))
+        if accumulator is not None:
+            options = f"chunk {accumulator.chunk}" if accumulator.chunk else ""
+            self.accumulate = MatmulSite(path, "accumulate", accumulator.codec, accumulator.codec, options)
+        self._histories = histories_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_mixers" in state:  # version 1 pickled the matrices
+            state["_hadamard_widths"] = {name: len(matrix) for name, matrix in state.pop("_mixers").items()}
+        super().__setstate__(state)
+
+    def copy_for(self, path: str, role: str) -> "LayerMatmuls":
+        """An independent copy for one call in the module at `path`; `role` is such as matmul0.matmuls."""
+        twin = copy.deepcopy(self)
+        twin.path = path
+        site: Any
+        for site in twin.children():
+            site.path, site.role = path, f"{role.rpartition('.')[0]}.{site.role}"
+        return twin
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it keeps histories."""
+        return bool(self._histories)
+
+    @property
+    def forward_weight_codec(self) -> Codec | None:
+        """The codec that the forward matmul reads the weight in, in squares if it does so."""
+        site: Any = self._modules.get("output_weight")
+        return None if site is None else site.codec
+
+    def product(self, a: Tensor, b: Tensor, is_parameter: bool) -> Tensor:
+        """`a @ b`, where `a` takes the place of the input and `b` that of the weight, which it may be."""
+        if b.dim() <= 2:
+            y = self.linear(a, b[:, None] if b.dim() == 1 else b, None, True, is_parameter)
+            return y.squeeze(-1) if b.dim() == 1 else y
+        left = a[None] if a.dim() == 1 else a
+        batch = torch.broadcast_shapes(left.shape[:-2], b.shape[:-2])
+        y = self._run(Batched(), left.expand(*batch, -1, -1), b.expand(*batch, -1, -1), None, is_parameter)
+        return y.squeeze(-2) if a.dim() == 1 else y
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool = False, is_parameter: bool = True
+    ) -> Tensor:
+        """`functional.linear`; with `inputs_first`, for a weight of shape (inputs, outputs)."""
+        if not x.dim() or x.shape[-1] != weight.shape[not inputs_first]:
+            raise ValueError(f"'{self.path}' takes {weight.shape[not inputs_first]} features, not {tuple(x.shape)}.")
+        rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
+        y = self._run(Dense(inputs_first), rows, weight, bias, is_parameter)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def convolve(self, layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The convolution of `layer`."""
+        if x.dim() == weight.dim() - 1:
+            return self.convolve(layer, x[None], weight, bias)[0]
+        if x.dim() != weight.dim() or x.shape[1] != weight.shape[1] * layer.groups:
+            raise ValueError(f"'{self.path}' cannot convolve {tuple(x.shape)} with a weight of {tuple(weight.shape)}.")
+        if any(padding := padding_of(layer)):
+            x = functional.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
+        return self._run(Patches(layer.stride, layer.dilation, layer.groups), x, weight, bias)
+
+    def _run(self, layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, is_parameter: bool = True) -> Tensor:
+        if not self.has_run:
+            self._note_first_run()
+        if self._histories and self.training:
+            self._begin_step(any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)))
+        device = x.device.type
+        follows_autocast = x.dtype is not torch.float64 and _is_autocasting(device)
+        y = unwatched(_ThreeMatmuls.apply, x, weight, bias, self, layout, is_parameter)
+        return y.to(torch.get_autocast_dtype(device) if follows_autocast else x.dtype)
+
+    def _note_first_run(self) -> None:
+        self.has_run = True
+        for site in self.children():
+            site.fired = True  # type: ignore[assignment]
+
+    @never_compiled
+    def _begin_step(self, has_backward: bool) -> None:
+        for history in self._histories:
+            history.begin_step(has_backward)
+
+    def end_step(self) -> None:
+        """Let the next forward pass file this step's maxima."""
+        for history in self._histories:
+            history.ended.fill_(True)
+
+    def multiply(
+        self, matmul: str, factors: tuple[Factor, Factor], weight: Tensor, training: bool, is_parameter: bool
+    ) -> Tensor:
+        """The product of the coded `factors`, in float32 or wider: hardware never holds decoded values in 16 bits."""
+        dtype, coded = torch.promote_types(weight.dtype, torch.float32), []
+        for tensor, (matrix, summed), wanted in zip(OPERANDS[matmul], factors, (-1, -2), strict=True):
+            if matmul in self._hadamard_widths:
+                wide = matrix.double() if dtype is torch.float64 else matrix
+                matrix = dispatch.hadamard(wide, self._hadamard_widths[matmul], summed)
+            matrix = matrix.to(dtype)
+            site: Any = self._modules.get(f"{matmul}_{tensor}")
+            if site is not None:
+                matrix = site.code(matrix, summed, weight if is_parameter else None, training)
+            coded.append(matrix if summed == wanted else matrix.mT)
+        if self.accumulator is None:
+            return torch.matmul(*coded)
+        codec: Any = self.accumulate.forward_codec  # the site's, which may have been changed
+        return (
+            self.accumulator if codec is self.accumulator.codec else replace(self.accumulator, codec=codec)
+        ).multiply(*coded)
+
+    def _load_site(
+        self, state_dict: dict[str, Any], prefix: str, device: torch.device | None, missing: list[str]
+    ) -> None:
+        """Take the histories out of `state_dict`. Where it has none, as a float model's, they start afresh."""
+        for name, buffer in self.named_buffers():
+            saved = state_dict.pop(prefix + name, None)
+            if saved is not None and saved.shape != buffer.shape:
+                raise RuntimeError(f"{prefix}{name}: the saved history has {len(saved)} steps, not {len(buffer)}.")
+            buffer.zero_() if saved is None else buffer.copy_(saved)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{site.role}=({site.extra_repr()})" for site in self.children())
+
+
+def _is_autocasting(device: str) -> bool:
+    has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # torch 2.9 cannot trace that
+    return has_autocast and torch.is_autocast_enabled(device)
+
+
+def _product(ctx: Any, matmul: str, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+    if _is_autocasting(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return _product(ctx, matmul, x, weight, gradient)
+    product = ctx.matmuls.multiply(
+        matmul, ctx.layout.factors(matmul, x, weight, gradient), weight, ctx.training, ctx.is_parameter
+    )
+    return ctx.layout.arrange(matmul, product, x, weight)
+
+
+class _ThreeMatmuls(torch.autograd.Function):
+    """Each matmul codes its operands afresh, from the values that the layer was given."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        matmuls: LayerMatmuls,
+        layout: Layout,
+        is_parameter: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.matmuls, ctx.layout, ctx.training, ctx.is_parameter = matmuls, layout, matmuls.training, is_parameter
+        y = _product(ctx, "output", x, weight, x)
+        if bias is not None:
+            y += bias.view(-1, *[1] * (y.dim() - 2))
+        return y.detach()  # a view made in here would refuse a following in-place op
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"'{ctx.matmuls.path}' has matmuls or accumulate, so it has no second derivatives.")
+        x, weight = ctx.saved_tensors
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        if ctx.training:
+            ctx.matmuls.end_step()
+        return (
+            _product(ctx, "input_grad", x, weight, gradient) if for_input else None,
+            _product(ctx, "weight_grad", x, weight, gradient) if for_weight else None,
+            gradient.sum((0, *range(2, gradient.dim()))) if for_bias else None,
+            None,
+            None,
+            None,
+        )

@@ -1,0 +1,125 @@
+"""Recipes: the codecs of the operands of a layer's three matmuls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from qgrad import registry
+from qgrad.codecs.names.building import CodecLike, codec, optional_codec, warn_if_learnable
+from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
+from qgrad.nn.quantizers.ranges import MOST_HISTORY, check_takes_a_history
+
+OPERANDS = {"output": ("input", "weight"), "input_grad": ("grad", "weight"), "weight_grad": ("grad", "input")}
+"""What each matmul multiplies, in order."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How one operand of one matmul is coded. Blocks run along the axis that this matmul sums over.
+
+    Args:
+        codec: None leaves the operand in float.
+        square: Share each scale over n by n values, n being the codec's block length.
+        hadamard: First mix each run of this many values along the summed axis, by a Hadamard matrix with random
+            signs. The other operand needs the same, so that the two cancel.
+        history: Take the tensor's scale from the largest magnitude of this many earlier steps.
+    """
+
+    codec: CodecLike | None
+    _: KW_ONLY
+    square: bool = False
+    hadamard: int | None = None
+    history: int | None = None
+
+    def __post_init__(self) -> None:
+        code: Any = optional_codec(self.codec)
+        object.__setattr__(self, "codec", code)
+        warn_if_learnable(code, "in a matmul's operand")
+        check_flag("square", self.square)
+        if self.square and (code is None or code.in_squares() is None):
+            raise SettingError(f"square needs a codec with blocks, such as nvfp4 or int8@16, not {code}.")
+        if self.hadamard is not None:
+            check_whole("hadamard", self.hadamard, 2, 1024)
+            if self.hadamard.bit_count() != 1:
+                raise SettingError(f"hadamard={self.hadamard} must be a power of two.")
+        if self.history is not None:
+            check_whole("history", self.history, 1, MOST_HISTORY)
+            check_takes_a_history(code)
+
+
+OperandLike = Operand | CodecLike | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmuls:
+    """The two operands of each of the three matmuls that train a layer. Each is an `Operand`, a codec or None.
+
+    Args:
+        output: The input and the weight, summed over input features.
+        input_grad: The output's gradient and the weight, summed over output features.
+        weight_grad: The output's gradient and the input, summed over the batch.
+    """
+
+    output: Sequence[OperandLike] | None = None
+    input_grad: Sequence[OperandLike] | None = None
+    weight_grad: Sequence[OperandLike] | None = None
+
+    def __post_init__(self) -> None:
+        for name, tensors in OPERANDS.items():
+            given = (None, None) if getattr(self, name) is None else getattr(self, name)
+            with within(name):
+                if not isinstance(given, list | tuple) or len(given) != 2:
+                    raise SettingError(
+                        f"{given!r} must be a pair: a codec for the {' and one for the '.join(tensors)}."
+                    )
+                a, b = map(_as_operand, given)
+                if a.hadamard != b.hadamard:
+                    raise SettingError(
+                        f"A Hadamard transform cancels only if both operands have the same, not {a.hadamard} and "
+                        f"{b.hadamard}. One that is to stay in float can be Operand(None, hadamard=...)."
+                    )
+            object.__setattr__(self, name, (a, b))
+
+    def operands(self) -> Iterator[tuple[str, str, Operand]]:
+        """All six, each after the names of its matmul and its tensor."""
+        for name, tensors in OPERANDS.items():
+            yield from ((name, *pair) for pair in zip(tensors, getattr(self, name), strict=True))
+
+
+def _as_operand(spec: OperandLike) -> Operand:
+    if isinstance(spec, Mapping) and "kind" not in spec:
+        return registry.construct(Operand, spec)
+    return spec if isinstance(spec, Operand) else Operand(spec)
+
+
+def _by_tensor(values: OperandLike, gradients: OperandLike) -> Matmuls:
+    return Matmuls(output=(values, values), input_grad=(gradients, values), weight_grad=(gradients, values))
+
+
+def _four_bit(values: Any, gradient_rounding: str) -> Matmuls:
+    gradients, weights = replace(values, rounding=gradient_rounding), Operand(values, square=True)
+    mixed = [Operand(code, hadamard=values.scale) for code in (gradients, values)]
+    return Matmuls(output=(values, weights), input_grad=(gradients, weights), weight_grad=mixed)
+
+
+# MX scales are rounded up: the specification's own rule clips a block's largest values, which biases gradients.
+_RECIPES = {
+    "bf16": lambda: _by_tensor("bf16", "bf16"),
+    "fp8": lambda: _by_tensor(Operand("e4m3@tensor", history=1024), Operand("e5m2@tensor", history=1024)),
+    "mxfp8": lambda: _by_tensor("mxfp8:pow2up", "mxfp8:pow2up"),
+    "mxfp4": lambda: _four_bit(codec("mxfp4:pow2up"), "stochastic"),
+    "nvfp4": lambda: _four_bit(codec("nvfp4"), "stochastic"),
+    "nvfp4_nearest": lambda: _four_bit(codec("nvfp4"), "nearest"),
+}
+
+MatmulsLike = Matmuls | str | Mapping[str, Any]
+
+
+def as_matmuls(spec: MatmulsLike) -> Matmuls:
+    """The `Matmuls` for a recipe's name or a mapping of fields."""
+    if isinstance(spec, Matmuls):
+        return spec
+    if isinstance(spec, Mapping):
+        return registry.construct(Matmuls, spec)
+    check_choice("recipe", spec, _RECIPES)
+    return _RECIPES[spec]()

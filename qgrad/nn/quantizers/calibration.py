@@ -1,0 +1,133 @@
+"""Fixing ranges from data."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.errors import SettingError
+from qgrad.metrics import meter
+from qgrad.nn.quantizers.families import families_of
+from qgrad.nn.quantizers.observers import Observer
+from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def calibrate(
+    model: Model,
+    batches: Iterable[Any],
+    observer: ObserverLike = "minmax",
+    *,
+    forward: Callable[[Any], object] | None = None,
+) -> Model:
+    """Observe the ranges of activations over `batches`, in eval mode and in float, then freeze them.
+
+    This covers activations with a scale per tensor or channel, and any site with an observer. The ranges become
+    part of the `state_dict`.
+
+    Args:
+        batches: Tensors, tuples that begin with the input (as a DataLoader's do), or keyword arguments.
+        observer: For the sites that have none of their own.
+        forward: Runs one batch through the model, if none of those forms fits.
+    """
+    if not isinstance(observer := as_range_source(observer), Observer):
+        raise SettingError(
+            "observer: A delayed scale follows training, so it cannot calibrate. Give it to a Quantizer."
+        )
+    if isinstance(batches, Tensor | Mapping):
+        raise SettingError("batches must be an iterable of batches. Put a single batch in a list.")
+    batches = iter(batches)
+    first = list(itertools.islice(batches, 1))
+    if first:
+        find_sites(model, first[0], forward)
+    chosen: list[Any] = [
+        q for q in quantizers_of(model) if (isinstance(q.observer, Observer) if q.observer else q.can_be_calibrated)
+    ]
+    if not chosen:
+        warnings.warn(
+            "Nothing to calibrate: no activation has a scale per tensor or channel, as uint8 has.", stacklevel=2
+        )
+        return model
+    if not first:
+        raise SettingError("calibrate needs at least one batch.")
+    modes = {module: module.training for module in model.modules()}
+    before = [(q, q.observer, q.observer and (dict(q.observer._buffers), q.observer.frozen)) for q in chosen]
+    device = _device_of(model)
+    try:
+        for quantizer in chosen:
+            _begin(quantizer, observer, device)
+        model.eval()
+        with torch.no_grad():
+            for batch in itertools.chain(first, batches):
+                (forward or _runner(model))(batch)
+        for quantizer in chosen:
+            _finish(quantizer)
+    except BaseException:
+        for quantizer, own, state in before:
+            quantizer.observer = own
+            if own is not None and isinstance(state, tuple):
+                own._buffers.update(state[0])
+                own.frozen = state[1]
+        raise
+    finally:
+        for quantizer in chosen:
+            quantizer.calibrating = False
+            if quantizer.observer is not None:
+                quantizer.observer._is_calibrating = False
+        for module, training in modes.items():
+            module.training = training
+    return model
+
+
+def find_sites(model: nn.Module, batch: Any, forward: Callable[[Any], object] | None = None) -> None:
+    """Bring the sites of calls into being, if the model may have any, by a pass that leaves no other trace."""
+    if not families_of(model):
+        return
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), meter.paused():
+            model.eval()
+            (forward or _runner(model))(batch)
+    finally:
+        for module in model.modules():  # a new site follows its family
+            for child in module.children():
+                modes.setdefault(child, modes.get(module, model.training))
+        for module, training in modes.items():
+            module.training = training
+
+
+def _device_of(model: nn.Module) -> torch.device | None:
+    return next((parameter.device for parameter in model.parameters()), None)
+
+
+def _begin(quantizer: Any, observer: ObserverLike, device: torch.device | None) -> None:
+    if quantizer.observer is None or quantizer.observer.is_provisional:
+        quantizer.set_observer(observer)
+        quantizer.observer.is_provisional = True
+        quantizer.observer.to(device)  # even if no batch reaches this site
+    quantizer.observer.reset()
+    quantizer.calibrating = quantizer.observer._is_calibrating = True
+
+
+def _finish(quantizer: Any) -> None:
+    quantizer.observer.settle(quantizer.forward_codec)
+    quantizer.observer.freeze()
+
+
+def _runner(model: nn.Module) -> Callable[[Any], object]:
+    device = _device_of(model)
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    def run(batch: Any) -> object:
+        if isinstance(batch, Mapping):
+            return model(**{name: moved(value) for name, value in batch.items()})
+        return model(moved(batch[0] if isinstance(batch, tuple | list) else batch))
+
+    return run

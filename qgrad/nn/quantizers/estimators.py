@@ -1,0 +1,116 @@
+"""Gradient estimators: what a quantizer hands back in place of rounding's own gradient, which is zero."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad import registry
+from qgrad.codecs.base import Codec
+from qgrad.errors import SettingError, check_number, within
+from qgrad.registry import register
+
+
+@register("estimator", "ste")
+def straight_through(gradient: Tensor) -> Tensor:
+    """The gradient as it came."""
+    return gradient
+
+
+@register("estimator", "clipped")
+def zero_clipped(gradient: Tensor, clipped: Tensor) -> Tensor:
+    """No gradient for values outside the codec's range."""
+    return gradient * ~clipped if gradient.is_sparse else torch.where(clipped, 0.0, gradient)
+
+
+@register("estimator", "trust")
+def trust(gradient: Tensor, x: Tensor, coded: Tensor, step: Tensor) -> Tensor:
+    """No gradient where the error exceeds half a step (QuEST; Panferov et al., 2025)."""
+    last_bits = 2 * torch.finfo(x.dtype).eps * coded.abs().to(step.dtype)  # or they would decide a tie
+    return torch.where((x.to(step.dtype) - coded).abs() > step / 2 + last_bits, 0.0, gradient)
+
+
+@register("estimator", "ewgs")
+def element_wise_scaling(gradient: Tensor, x: Tensor, coded: Tensor, span: Tensor, delta: float = 0.2) -> Tensor:
+    """g (1 + delta sign(g) e), where e is x - coded as a share of the range (Lee et al., 2021)."""
+    share = torch.where(span > 0, (x.to(span.dtype) - coded) / span, 0.0)
+    return gradient * (1 + delta * gradient.sign() * share)
+
+
+@register("estimator", "autograd")
+def as_written(gradient: Tensor) -> Tensor:
+    """Differentiate the codec's own code, so that its backward and its parameters count."""
+    return gradient
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A registered estimator with its settings.
+
+    Attributes:
+        needs: Those of the supplied arguments, besides the gradient, that its function asks for.
+    """
+
+    kind: str
+    function: Callable[..., Tensor]
+    settings: tuple[tuple[str, Any], ...] = ()
+    needs: tuple[str, ...] = ()
+
+    @property
+    def differentiates_the_codec(self) -> bool:
+        """Whether it is `autograd`."""
+        return self.function is as_written
+
+    @property
+    def only_masks(self) -> bool:
+        """Whether it is `ste` or `clipped`, for which a quantizer has a quicker way."""
+        return self.function is straight_through or self.function is zero_clipped
+
+    def check(self, codec: Codec | None) -> None:
+        """Raise unless it can work with this forward codec."""
+        if codec is None and self.function is not straight_through:
+            raise SettingError(f"estimator={self} needs a forward codec.")
+        if codec is not None and {"step", "span"} & set(self.needs) and not codec.has_spacing:
+            raise SettingError(f"estimator={self} needs a codec that knows its steps, and {codec} has no `spacing`.")
+        if codec is not None and self.differentiates_the_codec and not codec.is_differentiable:
+            raise SettingError(
+                f"estimator=autograd is for a codec of your own, written in torch ops. {codec} runs in a kernel that "
+                "has no gradient, so use ste, clipped, trust or ewgs."
+            )
+
+    def __call__(self, gradient: Tensor, supplied: Mapping[str, Tensor]) -> Tensor:
+        """The gradient of the quantizer's input."""
+        result = self.function(gradient=gradient, **supplied, **dict(self.settings))
+        if not isinstance(result, Tensor) or result.shape != gradient.shape:
+            raise ValueError(f"The estimator {self} must return a tensor of the gradient's shape.")
+        return result.to(gradient.dtype)
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings)
+        return f"{self.kind}({settings})" if settings else self.kind
+
+
+STRAIGHT_THROUGH = Estimator("ste", straight_through)
+EstimatorLike = Estimator | str | Mapping[str, Any]
+
+
+def as_estimator(spec: EstimatorLike) -> Estimator:
+    """An estimator from its name, or from a mapping of `kind` and settings."""
+    if isinstance(spec, Estimator):
+        return spec
+    with within("estimator"):
+        kind, settings = registry.kind_and_settings("estimator", spec)
+    function, supplied = registry.lookup("estimator", kind), registry.SUPPLIED["estimator"]
+    arguments = inspect.signature(function).parameters
+    with within("estimator"):
+        if "gradient" not in arguments:
+            raise SettingError(f"'{kind}' must be a function with an argument `gradient`.")
+        registry.check_settings(function, settings, supplied)
+        needs = tuple(name for name in supplied[1:] if name in arguments)
+        estimator = Estimator(kind, function, tuple(settings.items()), needs)
+        if function is element_wise_scaling:  # now, rather than in the first backward pass
+            check_number("delta", settings.get("delta", 0))
+    return estimator

@@ -1,0 +1,83 @@
+"""Learned scales (LSQ; Esser et al., 2020)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.codecs.formats.element import ElementCodec
+from qgrad.errors import SettingError
+from qgrad.kernels.formats import SMALLEST_SCALE
+from qgrad.kernels.layout import groups_of
+from qgrad.nn.quantizers.observers import LeastSquares, least_squares_range
+from qgrad.registry import register
+
+_BLOCK_TRIALS = 48  # down to a fifth of a block's maximum
+
+
+@register("observer", "lsq")
+class LearnedScale(LeastSquares):
+    """The parameter `scale` is trained, from the start at which the codec makes the least squared error.
+
+    Make the optimizer after quantizing the model, so that it holds the scales. A zero point stays fixed.
+    """
+
+    is_learned = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def check(self, codec: Any) -> None:
+        if codec is None or not codec.takes_a_range:
+            super().check(codec)
+        if codec.scale_rule != "float32":
+            raise SettingError(f"A learned scale is a float32, so it does not go with {codec}.")
+
+    @torch.no_grad()
+    def observe(self, x: Tensor, codec: ElementCodec, axis: int | None) -> None:
+        if codec.grouping != "block":
+            super().observe(x, codec, axis)
+        elif (found := self._rows(x, codec, axis)) is not None:  # a block is smaller than its histogram would be
+            rows, extremes = found
+            self.reach = least_squares_range(codec, rows.nan_to_num(0.0), ~rows.isnan(), extremes, _BLOCK_TRIALS)
+
+    def settle(self, codec: ElementCodec) -> None:
+        super().settle(codec)
+        if self.reach is not None:
+            element = codec.element()
+            ends = torch.where(self.reach.sum(0) > 0, self.reach, 1.0)
+            scale = (ends.sum(0) if element.scale_rule == "affine" else ends.amax(0)) / element.largest
+            self.scale.data = scale.to(self.scale.device)
+            self.reach = ends / scale  # from here on, in units of the scale
+            self.freeze()
+
+    def current_reach(self) -> Tensor | None:
+        return None if self.reach is None else self.reach * self.step().detach()
+
+    def step(self) -> Tensor:
+        """The scale in force, which stays positive whatever the optimizer does."""
+        return self.scale.abs().clamp(min=SMALLEST_SCALE)
+
+    def learned_step(self) -> Tensor | None:
+        return None if self.reach is None else self.step()
+
+    def fixed_range(self) -> None:
+        return None
+
+    def load(self, saved: dict[str, Tensor], device: torch.device | None) -> None:
+        if "scale" in saved:
+            self.scale.data = saved.pop("scale").to(self.scale.device, copy=True)
+        super().load(saved, device)
+
+
+def step_gradient(codec: Any, axis: int | None, products: Tensor, step: Tensor, is_parameter: bool) -> Tensor:
+    """LSQ's gradient of `step`, from each value's gradient times its slope against the step, times the step."""
+    groups = groups_of(products.shape, codec.scale, axis)
+    if groups is None:
+        return torch.zeros_like(step)
+    # LSQ damps it by the values that share the step (per example, for activations) and the largest code.
+    examples = 1 if is_parameter or products.dim() < 2 else len(products)
+    damping = math.sqrt(max(products.numel() / groups.total / examples, 1) * codec.element().largest)
+    return groups.split(products.float(), 0.0).sum((0, 2)).flatten() / (step * damping)

@@ -1,0 +1,224 @@
+"""Observers: they fix the range of a scaled codec from the tensors seen so far, instead of from each one."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs.already_coded import Fingerprint
+from qgrad.codecs.formats.element import ElementCodec
+from qgrad.common.torch_private import never_compiled, version_of
+from qgrad.errors import check_number
+from qgrad.kernels.layout import groups_of
+from qgrad.metrics import meter
+from qgrad.nn.quantizers.histogram import bin_edges, count_bins
+from qgrad.nn.quantizers.ranges import RangeSource
+from qgrad.registry import register
+
+
+class Observer(RangeSource):
+    """Keeps the buffer `reach`: per tensor or channel, how far values go under zero (row 0) and over it (row 1).
+
+    A subclass defines `update`. It may keep more in the buffer `counts`, and turn that into `reach` in `settle`.
+    """
+
+    reach: Tensor | None
+    counts: Tensor | None
+    _last_read: tuple[Tensor, int, list[Any]] | None = None
+    _last_seen: Fingerprint | None = None
+    _is_calibrating = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frozen = False
+        self.is_provisional = False  # it came from `calibrate`, whose next call may bring another
+        self.register_buffer("reach", None)
+        self.register_buffer("counts", None)
+
+    def update(self, rows: Tensor, extremes: Tensor) -> None:
+        """Take in one tensor: a row of finite values or NaN per group, and the rows' own reach."""
+        raise NotImplementedError
+
+    def settle(self, codec: ElementCodec) -> None:
+        """Bring `reach` up to date, after one or more calls to `update`."""
+
+    @torch.no_grad()
+    def observe(self, x: Tensor, codec: ElementCodec, axis: int | None) -> None:
+        """Pass `x` to `update`."""
+        if (found := self._rows(x, codec, axis)) is not None:
+            self.update(*found)
+
+    def _rows(self, x: Tensor, codec: ElementCodec, axis: int | None) -> tuple[Tensor, Tensor] | None:
+        """The arguments of `update`, if `x` has any values."""
+        if (groups := groups_of(x.shape, codec.scale, axis)) is None:
+            return None
+        rows = groups.rows(x.detach().float()).nan_to_num(torch.nan, torch.nan, torch.nan)
+        low, high = rows.nan_to_num(0.0).aminmax(dim=1)
+        return rows, torch.stack([-low, high]).clamp(min=0).abs()
+
+    def current_reach(self) -> Tensor | None:
+        """The reach to code with; None until something has been observed."""
+        return self.reach
+
+    def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        if self._is_calibrating or (self.training and not self.frozen):
+            self._watch(x, codec, axis, path)
+
+    @never_compiled
+    def _watch(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        if meter.backward_pass() is None:
+            self.observe(x, codec, axis)
+            if not self._is_calibrating:
+                self.settle(codec)
+            self._last_seen = None if self._is_calibrating else Fingerprint.of(x)
+        elif self._last_seen is None or not self._last_seen.fits(x):  # a checkpoint is recomputing an earlier call
+            warnings.warn(
+                f"The range of '{path}' has moved since the pass that a checkpoint is recomputing, so its "
+                "gradients are off. Calibrate first, which freezes it.",
+                stacklevel=1,
+            )
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        return self.current_reach()
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen
+
+    def fixed_range(self) -> list[Any] | None:
+        """An accelerator is asked again only when the range has changed."""
+        ends, last = self.reach, self._last_read
+        if ends is None or not self.frozen:
+            return None
+        if ends.is_cpu or ends.is_inference():  # the latter counts no changes
+            return ends.tolist()
+        if last is None or last[0] is not ends or last[1] != version_of(ends):
+            last = self._last_read = ends, version_of(ends), ends.tolist()
+        return last[2]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_last_read"}
+
+    def freeze(self) -> None:
+        """Keep the present range for good."""
+        self.frozen, self.counts = self.reach is not None, None
+
+    def reset(self) -> None:
+        """Forget all that was observed."""
+        self.frozen, self.reach, self.counts = False, None, None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.reach is not None:
+            destination[f"{prefix}frozen"] = torch.tensor(self.frozen)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict.pop(f"{prefix}frozen", None)  # `load` has taken it
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def load(self, saved: dict[str, Tensor], device: torch.device | None) -> None:
+        """Take over a saved state, whose shapes a fresh observer cannot know."""
+        self.frozen = bool(saved.pop("frozen", True))
+        if device is None:
+            device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
+        for name in self._buffers:
+            setattr(self, name, saved.pop(name).to(device, copy=True) if name in saved else None)
+
+
+@register("observer", "minmax")
+class MinMax(Observer):
+    """The smallest and the largest value ever seen."""
+
+    def update(self, rows: Tensor, extremes: Tensor) -> None:
+        self.reach = extremes if self.reach is None else torch.maximum(self.reach, extremes)
+
+
+@register("observer", "moving_average")
+class MovingAverage(Observer):
+    """A running mean of each tensor's extremes, in which the newest has the weight `momentum`."""
+
+    def __init__(self, momentum: float = 0.1) -> None:
+        super().__init__()
+        check_number("momentum", momentum, 0, 1, ends="(]")
+        self.momentum = momentum
+
+    def update(self, rows: Tensor, extremes: Tensor) -> None:
+        self.reach = extremes if self.reach is None else self.reach.lerp(extremes, self.momentum)
+
+
+class _Histogram(Observer):
+    extremes: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("extremes", None)
+
+    def update(self, rows: Tensor, extremes: Tensor) -> None:
+        if self.counts is None or self.extremes is None:
+            self.counts, self.extremes = count_bins(rows), extremes
+        else:
+            self.counts, self.extremes = self.counts + count_bins(rows), torch.maximum(self.extremes, extremes)
+
+    def freeze(self) -> None:
+        super().freeze()
+        self.extremes = None
+
+
+@register("observer", "percentile")
+class Percentile(_Histogram):
+    """Leaves out a tail of 100 - `percentile` per cent: of the magnitudes, or on each side for an affine code."""
+
+    def __init__(self, percentile: float = 99.99) -> None:
+        super().__init__()
+        check_number("percentile", percentile, 50, 100, ends="(]")
+        self.percentile = percentile
+
+    def settle(self, codec: ElementCodec) -> None:
+        if self.counts is None or self.extremes is None:
+            return
+        counts = self.counts.cpu().double()
+        tail = counts.sum((0, 2), keepdim=True) * (1 - self.percentile / 100)
+        if codec.element().scale_rule != "affine":
+            counts = counts.sum(0, keepdim=True).expand_as(counts)
+        beyond = counts.sum(2, keepdim=True) - counts.cumsum(2)
+        at = (beyond > tail).sum(2, keepdim=True)
+        share = ((tail - beyond.gather(2, at)) / counts.gather(2, at).clamp(min=1)).clamp(max=1)
+        edges = bin_edges().double()
+        reach = edges[at + 1].lerp(edges[at], share).squeeze(2).float()  # MPS has no float64
+        self.reach = torch.minimum(reach.to(self.extremes), self.extremes)
+
+
+@register("observer", "histogram")
+class LeastSquares(_Histogram):
+    """The range under which the codec makes the least squared error on a histogram of all values seen."""
+
+    def settle(self, codec: ElementCodec) -> None:
+        if self.counts is None or self.extremes is None:
+            return
+        edges, extremes = bin_edges(), self.extremes.cpu()
+        used = self.counts.sum((0, 1)).nonzero().flatten().cpu()
+        centres = torch.where(used == 0, 0.0, (edges[used] + edges[used + 1]) / 2)
+        below, above = torch.minimum(centres, extremes[:, :, None])
+        values, weights = torch.cat([-below, above], dim=1), torch.cat(list(self.counts.cpu()[:, :, used]), dim=1)
+        self.reach = least_squares_range(codec, values, weights, extremes, trials=200).to(self.extremes.device)
+
+
+def least_squares_range(codec: ElementCodec, values: Tensor, weights: Tensor, extremes: Tensor, trials: int) -> Tensor:
+    """For each row of `values`, the range within its `extremes` under which the weighted squared error is least."""
+    probe = replace(codec, scale="channel", rounding="nearest", random_bits=None)
+
+    def error(ends: Tensor) -> Tensor:
+        errors = probe.with_range(ends)(values, axis=0) - values
+        return ((errors if errors.is_mps else errors.double()).square() * weights).sum(1)
+
+    best, least = extremes, error(extremes)
+    # Shrink both ends together; an affine code then gets each end on its own.
+    for sides in ([0, 1], [1], [0]) if codec.element().scale_rule == "affine" else ([0, 1],):
+        for step in range(1, trials):
+            trial = best.clone()
+            trial[sides] = extremes[sides] * 0.965**step
+            found = error(trial)
+            best, least = torch.where(found < least, trial, best), torch.minimum(found, least)
+    return best

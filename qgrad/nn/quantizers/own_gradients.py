@@ -1,0 +1,50 @@
+"""Notices a user's codec whose own backward or parameters an estimator other than `autograd` would ignore."""
+
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs.base import Codec
+from qgrad.common.torch_private import never_compiled
+
+
+def warn_of_ignored(codec: Codec, what: str, estimator: object) -> None:
+    """`what` is the part of the codec that plays no part."""
+    warnings.warn(
+        f'The codec {codec} has {what}, which estimator={estimator} ignores. Give its Quantizer estimator="autograd".',
+        stacklevel=2,
+    )
+
+
+@never_compiled
+def first_round_trip(codec: Codec, x: Tensor, axis: int | None, estimator: object) -> Tensor:
+    """The round trip, with autograd looking on. Such things show only in the graph that the codec's code builds."""
+    # The hooks keep this graph from a checkpoint around it, whose second run builds none.
+    with suppress(RuntimeError), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+        leaf = x.detach().requires_grad_()
+        coded = codec.as_written(leaf, axis)
+        if what := _beyond_plain_ops(coded.grad_fn, leaf):
+            warn_of_ignored(codec, what, estimator)
+        return coded.detach()
+    return codec(x, None, axis)  # it does what autograd forbids, such as going through NumPy
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _beyond_plain_ops(last: Any, leaf: Tensor) -> str | None:
+    waiting, seen = [last], set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return "a backward of its own"
+        if node is not None and node not in seen:
+            if node.name().endswith("AccumulateGrad") and node.variable is not leaf:
+                return "learnable parameters"
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return None

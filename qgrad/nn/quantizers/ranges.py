@@ -1,0 +1,174 @@
+"""Range sources: where a scaled codec's range comes from, if not from each tensor itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qgrad import registry
+from qgrad.codecs.base import Codec
+from qgrad.codecs.formats.element import ElementCodec
+from qgrad.common.torch_private import never_compiled
+from qgrad.errors import SettingError, check_whole, within
+from qgrad.metrics import meter
+
+
+class RangeSource(nn.Module):
+    """All that a quantizer knows of an observer, a learned scale or a history of maxima.
+
+    A range is a (2, groups) tensor: how far each group's values go under zero (row 0) and over it (row 1).
+    """
+
+    is_learned = False
+    """Whether it has parameters, which an optimizer must hold."""
+
+    def check(self, codec: Codec | None) -> None:
+        """Raise unless it can serve this codec."""
+        if codec is None or not codec.takes_a_range or codec.grouping == "block":
+            raise SettingError(f"An observer needs a forward codec with a scale per tensor or channel, not {codec}.")
+
+    def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        """Take note of a tensor that the site at `path` is about to code."""
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        """The range to code `x` in, or with None to store a weight in. None leaves it to the tensor."""
+        raise NotImplementedError
+
+    def end_step(self) -> None:
+        """The backward pass has reached its site."""
+
+    def learned_step(self) -> Tensor | None:
+        """The scale, if it is to get LSQ's gradient."""
+        return None
+
+    def fixed_range(self) -> list[Any] | None:
+        """The range as Python's numbers, if nothing will move it any more."""
+        return None
+
+    @property
+    def has_range(self) -> bool:
+        """Whether it has seen enough to give one."""
+        return self.range_for(None) is not None
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether its buffers stay as they are."""
+        return False
+
+    def load(self, saved: dict[str, Tensor], device: torch.device | None) -> None:
+        """Take over its saved state."""
+        for name, buffer in self.named_buffers():
+            if name in saved:
+                if saved[name].shape != buffer.shape:
+                    raise RuntimeError(f"{name}: the saved history has {len(saved[name])} steps, not {len(buffer)}.")
+                buffer.copy_(saved[name])
+
+    def follow(self, device: torch.device) -> None:
+        """Move to `device`. One that was made or loaded after its model moved learns the place only from a tensor."""
+        for tensor in (*self._buffers.values(), *self._parameters.values()):
+            if tensor is not None and tensor.device != device:
+                self._move_to(device)
+                return
+
+    @never_compiled
+    def _move_to(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        # Follow the model to its device, but not to a dtype that would round the range.
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, *args, **kwargs)
+
+
+@registry.register_yielding("observer", "delayed")
+class History(RangeSource):
+    """Delayed scaling: the largest magnitude of the last `length` steps. It keeps them newest first; zero is none.
+
+    A step ends with a backward pass, but its maximum joins the others only when the next step begins. So a
+    checkpoint that recomputes the forward pass finds the scale that the pass had.
+    """
+
+    maxima: Tensor
+    latest: Tensor
+    ended: Tensor
+    has_run_alone = False
+    """Whether a step has begun on this rank since the ranks last reduced their maxima."""
+
+    def __init__(self, length: int = 1024) -> None:
+        super().__init__()
+        check_whole("length", length, 1, MOST_HISTORY)
+        self.register_buffer("maxima", torch.zeros(length, dtype=torch.float32))
+        self.register_buffer("latest", torch.zeros((), dtype=torch.float32))
+        self.register_buffer("ended", torch.zeros((), dtype=torch.bool))
+
+    def check(self, codec: Codec | None) -> None:
+        check_takes_a_history(codec)
+
+    @never_compiled
+    def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        if self.training:
+            self.begin_step(has_backward=x.requires_grad)
+
+    def begin_step(self, has_backward: bool) -> None:
+        """File the maximum of the last step, if that has ended."""
+        if meter.backward_pass() is not None:  # a checkpoint is recomputing
+            return
+        self.has_run_alone = True
+        shifted = torch.cat([self.latest[None], self.maxima[:-1]])
+        self.maxima.copy_(torch.where(self.ended & (self.latest > 0), shifted, self.maxima))
+        self.latest.masked_fill_(self.ended, 0)
+        self.ended.fill_(torch.is_grad_enabled() and not has_backward)  # a frozen layer's step is its forward pass
+
+    def end_step(self) -> None:
+        if self.training:
+            self.ended.fill_(True)
+
+    def range_for(self, x: Tensor | None, training: bool | None = None) -> Tensor | None:
+        """Its own, until there is a history. `training` is the mode of the pass that `x` belongs to."""
+        if x is None or not x.numel():
+            return None
+        own = x.detach().nan_to_num(0.0, 0.0, 0.0).abs_().amax().float()
+        if self.training if training is None else training:
+            self.latest.copy_(torch.maximum(self.latest, own))
+        earlier = self.maxima.amax().float()
+        return torch.where(earlier > 0, earlier, own).expand(2, 1)
+
+
+MOST_HISTORY = 2**20
+
+
+def check_takes_a_history(codec: Any) -> None:
+    """Raise unless delayed scaling can serve this codec."""
+    is_per_tensor = codec is not None and codec.takes_a_range and codec.grouping is None
+    if not is_per_tensor or codec.element().scale_rule == "affine":
+        raise SettingError(f"history needs one symmetric scale per tensor, as e4m3@tensor has, not {codec}.")
+
+
+def histories_of(model: nn.Module) -> list[History]:
+    """All of delayed scaling in `model`."""
+    return [module for module in model.modules() if isinstance(module, History)]
+
+
+def range_sources(model: nn.Module) -> dict[str, RangeSource]:
+    """Those in `model`, by path."""
+    return {path: module for path, module in model.named_modules() if isinstance(module, RangeSource)}
+
+
+ObserverLike = RangeSource | str | Mapping[str, Any]
+
+
+def as_range_source(spec: ObserverLike) -> RangeSource:
+    """A range source from its name in the group `observer`, or from a mapping of `kind` and settings."""
+    if isinstance(spec, RangeSource):
+        return spec
+    with within("observer"):
+        kind, settings = registry.kind_and_settings("observer", spec)
+    source = registry.build("observer", kind, settings)
+    if not isinstance(source, RangeSource):
+        raise SettingError(f"The observer '{kind}' must build a qgrad.nn.Observer, not {type(source).__name__}.")
+    return source

@@ -1,0 +1,1 @@
+"""Rules and policies, and the plan of which layer gets which quantizers."""

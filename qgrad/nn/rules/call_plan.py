@@ -1,0 +1,72 @@
+"""Works out the sites that rules with `ops` and `attention` give each module's calls."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from qgrad.nn.calls.layer_calls import LayerCalls
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.products.matmuls import LayerMatmuls
+from qgrad.nn.products.recipes import Matmuls
+from qgrad.nn.quantizers.families import check_range_per_site
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.rules.policy import Policy, Rule
+from qgrad.nn.rules.selection import Layer, assign_calls
+
+
+def plan_calls(layers: list[Layer], policy: Policy) -> dict[Layer, LayerCalls]:
+    """The `LayerCalls` of each module that some rule gives a codec for a call which it might make."""
+    planned = {}
+    for layer, rules in assign_calls(layers, policy).items():
+        templates: dict[str, Any] = {}
+        path, governed, counts = layer.paths[0], {}, False
+        for operation, name in rules.items():
+            rule = policy.default if name is None else policy.rules[name]
+            assert rule is not None
+            if _might_call(layer.module, operation) and (own := _templates(rule, policy, path, operation)):
+                templates |= own
+                governed[operation], counts = name or "default", counts or rule.counts_calls(policy.default)
+        if templates:
+            class_name = type(layer.module).__name__.lower()
+            planned[layer] = LayerCalls(path, templates, governed, "attention" in class_name or "attn" in class_name)
+            planned[layer].counts_calls = counts
+    return planned
+
+
+def expected_calls(policy: Policy) -> list[tuple[str, str]]:
+    """The rules that code some operation, or attention, and are not optional: each name with each such operation."""
+    rules = {**policy.rules, **({} if policy.default is None else {"default": policy.default})}
+    return [
+        (name, operation)
+        for name, rule in rules.items()
+        for operation in (*rule.selector("ops"), "attention")
+        if not rule.optional and _templates(rule, policy, "", operation)
+    ]
+
+
+def _might_call(module: nn.Module, operation: str) -> bool:
+    """Containers make no calls of their own, and among torch's layers only one computes attention."""
+    forward = (module.float_class if isinstance(module, QuantizedLayer) else type(module)).forward
+    if isinstance(module, torch.jit.ScriptModule) or forward in (nn.Module.forward, nn.Sequential.forward):
+        return False
+    is_stock = forward.__module__.startswith("torch.nn.") and not isinstance(module, nn.MultiheadAttention)
+    return operation != "attention" or not is_stock
+
+
+def _templates(rule: Rule, policy: Policy, path: str, operation: str) -> dict[str, Any]:
+    if operation == "attention":
+        given: Any = rule.attention or {}
+        by_role = {role: each for role, each in given.items() if each is not None and each.is_active}
+    else:
+        by_role = rule.quantizers(policy.default)
+    own: dict[str, Any] = {role: each.copy_for(path, role) for role, each in by_role.items()}
+    if operation != "attention":
+        matmuls, accumulator = rule.arithmetic(policy.default)
+        if operation in ("matmul", "linear") and (matmuls or accumulator):
+            own["matmuls"] = LayerMatmuls(path, matmuls or Matmuls(), accumulator)
+        if own and rule.weight is None:  # in float, rather than under `input`
+            own["weight"] = Quantizer()
+    for quantizer in (each for template in own.values() for each in quantizers_of(template)):
+        check_range_per_site(quantizer)
+    return {f"{operation}.{role}": template for role, template in own.items()}

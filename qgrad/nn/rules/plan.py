@@ -1,0 +1,184 @@
+"""Works out each layer's quantizers from a policy, and checks them. It changes nothing."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from qgrad.codecs import Codec
+from qgrad.errors import SettingError, choices
+from qgrad.nn.calls.layer_calls import CALLS
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.stock import quantized_class
+from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
+from qgrad.nn.products.recipes import Matmuls
+from qgrad.nn.quantizers.families import PerCall, check_range_per_site
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.rules.call_plan import plan_calls
+from qgrad.nn.rules.policy import Policy, Rule
+from qgrad.nn.rules.selection import Layer, assign_rules, layers_of
+
+Plan = dict[Layer, dict[str, Any] | nn.Module]
+"""Per layer, what its `quantizers` are to hold, or the module that it has converted itself to."""
+
+_OTHER_PRODUCTS = (nn.modules.conv._ConvTransposeNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
+_NO_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+
+
+def make_plan(model: nn.Module, policy: Policy) -> Plan:
+    """Work out and check everything, but change nothing."""
+    layers = layers_of(model)
+    assigned, plan, unknown, unreached = assign_rules(layers, policy), Plan(), [], []
+    for layer in layers:
+        taken = [path for done in plan for path in done.paths if isinstance(plan[done], nn.Module)]
+        if layer not in assigned or any(layer.paths[0].startswith(f"{path}.") for path in taken):
+            continue
+        name = assigned[layer]
+        rule = policy.default if name is None else policy.rules[name]
+        assert rule is not None
+        by_role = rule.quantizers(policy.default)
+        named = (policy.default.named_quantizers() if rule.inherit and policy.default else {}) | rule.named_quantizers()
+        matmuls = _matmuls_for(layer, rule, policy, bool(by_role))
+        if any(rule.arithmetic(policy.default)) and not matmuls:
+            unreached += _matrices_of(layer)
+        if layer.converts_itself and by_role:
+            plan[layer] = _own_conversion(layer, by_role)
+        elif quantizers := _quantizers_for(layer, named, by_role, rule.counts_calls(policy.default)) | matmuls:
+            _check_attachable(layer, quantizers)
+            plan[layer] = quantizers
+        if "weight" in by_role and not layer.converts_itself:
+            unknown += _parameters_without_role(layer, named)
+    for name, rule in policy.rules.items():
+        if not rule.optional and rule.governs_layers:
+            _check_effect(name, rule, policy, [layer for layer in assigned if assigned[layer] == name], plan)
+    if policy.default is not None:
+        _check_parameter_names("default", policy.default, layers)
+        heirs = [layer for layer, name in assigned.items() if name is None or policy.rules[name].inherit]
+        _check_matmuls_effect("default", policy.default, heirs, plan)
+    for layer, calls in plan_calls(layers, policy).items():
+        replaced = [path for done in plan for path in done.paths if isinstance(plan[done], nn.Module)]
+        if not any(f"{layer.paths[0]}.".startswith(f"{path}.") for path in replaced):
+            _check_attachable(layer, {})
+            plan[layer] = {**plan.get(layer, {}), CALLS: calls}  # type: ignore[dict-item]
+    if unreached:
+        warnings.warn(
+            f"matmuls and accumulate reach only linear, convolutional and attention layers, so any product with these "
+            f"parameters stays in float: {', '.join(unreached)}. An earlier rule for their layers ends this warning.",
+            stacklevel=4,
+        )
+    if unknown:
+        warnings.warn(
+            f"These parameters are neither a weight nor a bias, and stay in float: {', '.join(unknown)}. To quantize "
+            "one, name it in a rule's `parameters`; with None there, this warning goes too.",
+            stacklevel=4,
+        )
+    return plan
+
+
+def _own_conversion(layer: Layer, by_role: dict[str, Quantizer]) -> nn.Module:
+    if "" in layer.paths:
+        raise SettingError("The model itself cannot be replaced by its to_quantized. Wrap it in an nn.Sequential.")
+    module: Any = layer.module
+    new = module.to_quantized({role: quantizer.copy_for(layer.paths[0], role) for role, quantizer in by_role.items()})
+    if not isinstance(new, nn.Module) or new is module:
+        raise SettingError(
+            f"{type(module).__name__}.to_quantized must return a new module, and leave its own as it is."
+        )
+    return new
+
+
+def _quantizers_for(
+    layer: Layer, named: dict[str, Quantizer | None], by_role: dict[str, Quantizer], per_call: bool
+) -> dict[str, Any]:
+    if not by_role and not named:
+        return {}
+    cls, path = quantized_class(type(layer.module)), layer.paths[0]
+    roles = cls.parameter_roles(layer.module)
+    wanted = {name: by_role.get(role) for name, role in roles.items()}
+    wanted |= {name: q for name, q in named.items() if layer.module._parameters.get(name) is not None}
+
+    def site(role: str, template: Quantizer) -> nn.Module:
+        return PerCall(path, role, template.copy_for(path, role)) if per_call else template.copy_for(path, role)
+
+    inputs = {"input": site("input", by_role["input"])} if "input" in by_role and cls.inputs != () else {}
+    outputs = {role: site(role, by_role["output"]) for role in cls.outputs if "output" in by_role}
+    own = {name: q.copy_for(path, roles.get(name, "weight"), name) for name, q in wanted.items() if q and q.is_active}
+    return inputs | own | outputs
+
+
+def _matmuls_for(layer: Layer, rule: Rule, policy: Policy, has_roles: bool) -> dict[str, Any]:
+    matmuls, accumulator = rule.arithmetic(policy.default)
+    if matmuls is None and accumulator is None:
+        return {}
+    if isinstance(layer.module, _OTHER_PRODUCTS) or (layer.converts_itself and has_roles):
+        raise SettingError(
+            f"matmuls and accumulate cannot reach into the layer '{layer.paths[0]}', a {type(layer.module).__name__}. "
+            "Leave it out with an earlier rule."
+        )
+    if not quantized_class(type(layer.module)).takes_matmuls:
+        return {}
+    return {MATMULS: LayerMatmuls(layer.paths[0], matmuls or Matmuls(), accumulator)}
+
+
+def _matrices_of(layer: Layer) -> list[str]:
+    parameters = () if isinstance(layer.module, _NO_PRODUCTS) else layer.module.named_parameters(recurse=False)
+    return [f"{layer.paths[0]}.{name}".lstrip(".") for name, p in parameters if sum(n > 1 for n in p.shape) > 1]
+
+
+def _check_matmuls_effect(name: str, rule: Rule, layers: list[Layer], plan: Plan) -> None:
+    planned = [plan.get(layer) for layer in layers]
+    asks_for_some = isinstance(rule.matmuls, Matmuls) or isinstance(rule.accumulate, Codec)
+    if asks_for_some and not any(isinstance(own, dict) and MATMULS in own for own in planned):
+        raise SettingError(
+            f"The rule '{name}' gives matmuls or accumulate, but governs no linear, convolutional or attention layer."
+        )
+
+
+def _parameters_without_role(layer: Layer, named: dict[str, Quantizer | None]) -> list[str]:
+    known = quantized_class(type(layer.module)).parameter_roles(layer.module)
+    # Parameters such as weight_g are the makings of a weight that is known.
+    known |= {f"{name}_{part}": "" for name in known for part in ("g", "v", "orig")}
+    names = [name for name, _ in layer.module.named_parameters(recurse=False)]
+    return [f"{layer.paths[0]}.{name}".lstrip(".") for name in names if name not in known and name not in named]
+
+
+def _owned_names(layers: list[Layer]) -> list[str]:
+    return list(dict.fromkeys(name for layer in layers for name, _ in layer.module.named_parameters(recurse=False)))
+
+
+def _check_parameter_names(name: str, rule: Rule, layers: list[Layer]) -> None:
+    owned = _owned_names(layers)
+    for parameter in rule.parameters:
+        if parameter not in owned:
+            raise SettingError(f"The rule '{name}' finds no parameter '{parameter}'. {choices(parameter, owned)}")
+
+
+def _check_effect(name: str, rule: Rule, policy: Policy, layers: list[Layer], plan: Plan) -> None:
+    _check_parameter_names(name, rule, layers)
+    _check_matmuls_effect(name, rule, layers, plan)
+    owned, roles = _owned_names(layers), rule.quantizers(policy.default)
+    if roles and not any(layer in plan for layer in layers):
+        hint = f" Name one of {', '.join(owned)} in `parameters`." if owned else ""
+        raise SettingError(f"The rule '{name}' has no effect: its layers have no {' or '.join(roles)}.{hint}")
+    if rule.per_call and not roles.keys() & {"input", "output"}:
+        raise SettingError(f"The rule '{name}' has per_call, which is for the roles input and output, and for ops.")
+    if "weight" in rule.quantizers() and not any(layer.owns_parameters or layer.converts_itself for layer in layers):
+        warnings.warn(f"The rule '{name}' gives a weight codec to layers that have no parameters.", stacklevel=5)
+
+
+def _check_attachable(layer: Layer, quantizers: dict[str, Any]) -> None:
+    module, name = layer.module, f"The layer '{layer.paths[0]}'"
+    if isinstance(module, torch.jit.ScriptModule):
+        raise SettingError(f"{name} is TorchScript. Quantize the model before scripting or tracing it.")
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise SettingError(f"{name} is lazy. Run one batch through the model before quantizing it.")
+    if "forward" in vars(module):
+        raise SettingError(f"{name} has had its forward patched. Quantize the model before patching it.")
+    if hasattr(module, "quantizers") and not isinstance(module, QuantizedLayer):
+        raise SettingError(f"{name} has an attribute 'quantizers', which qgrad needs. Rename it.")
+    for key, part in quantizers.items():
+        for quantizer in quantizers_of(part):
+            if quantizer.parameter_name and (key in ("input", "output", MATMULS, CALLS) or hasattr(nn.ModuleDict, key)):
+                raise SettingError(f"{name} has a parameter '{key}', a name that qgrad needs. Rename it.")
+            check_range_per_site(quantizer)

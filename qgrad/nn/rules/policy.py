@@ -1,0 +1,219 @@
+"""Rules and policies: which layers get which quantizers."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qgrad.codecs.names.building import CodecLike
+from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
+from qgrad.nn.calls.attention import TENSORS
+from qgrad.nn.calls.operations import OPERATIONS
+from qgrad.nn.products.accumulation import NarrowAccumulator, as_accumulator
+from qgrad.nn.products.recipes import Matmuls, MatmulsLike, as_matmuls
+from qgrad.nn.quantizers.quantizer import Quantizer, QuantizerLike, as_quantizer
+
+ROLES = ("weight", "bias", "input", "output")
+
+
+class _Unset(enum.Enum):
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "unset"
+
+
+_UNSET = _Unset.UNSET
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Selects layers, and gives each of their roles a quantizer. A role without one stays in float.
+
+    A layer must meet every selector that is given. Unless it has `types` or is named by an exact path, a
+    rule covers only layers that own parameters.
+
+    Args:
+        match: One or more `fnmatchcase` patterns for the whole path, such as "blocks.*.fc".
+        types: One or more classes or class names. Subclasses count.
+        index: One or more positions among the layers that own parameters, such as [0, -1].
+        weight, bias, input, output: A quantizer, or a codec, which means forward only.
+        parameters: Quantizers by the name of a layer's own parameter, over and above the roles.
+        matmuls: Codecs for the operands of the three matmuls of a linear or convolutional layer: `Matmuls`, or a
+            recipe's name (bf16, fp8, mxfp8, mxfp4, nvfp4 or nvfp4_nearest).
+        accumulate, chunk: The running sums of those matmuls, as in `qgrad.matmul`.
+        inherit: Take the roles and options that are not given from the policy's default. None still means float.
+        ops: One or more operations, such as add, matmul or gelu. The roles, matmuls and accumulate then apply to each
+            such call in the `forward` of the selected modules themselves, which need no parameters. `input` covers
+            all operands, but `weight` and `bias` those that are parameters, if they are given.
+        attention: Quantizers for the query, key, value and probs of the attention that those modules compute; or one
+            for all four.
+        per_call: Give a module that runs several times in a pass its own input and output sites for each call.
+        optional: Allow this rule to select nothing, as a preset's must.
+    """
+
+    match: str | Sequence[str] | None = None
+    types: type | str | Sequence[type | str] | None = None
+    index: int | Sequence[int] | None = None
+    weight: QuantizerLike | _Unset | None = _UNSET
+    bias: QuantizerLike | _Unset | None = _UNSET
+    input: QuantizerLike | _Unset | None = _UNSET
+    output: QuantizerLike | _Unset | None = _UNSET
+    parameters: Mapping[str, QuantizerLike | None] = field(default_factory=dict)
+    matmuls: MatmulsLike | _Unset | None = _UNSET
+    accumulate: CodecLike | _Unset | None = _UNSET
+    chunk: int | _Unset | None = _UNSET
+    inherit: bool = False
+    optional: bool = False
+    ops: str | Sequence[str] | None = None
+    attention: Mapping[str, QuantizerLike | None] | QuantizerLike | None = None
+    per_call: bool = False
+
+    def __post_init__(self) -> None:
+        self._normalise("match", (str,), "a path pattern")
+        self._normalise("types", (str, type), "a module class or its name")
+        self._normalise("index", (int,), "a whole number")
+        for kind in self.selector("types"):
+            if isinstance(kind, type) and not issubclass(kind, nn.Module):
+                raise SettingError(f"types: {kind.__name__} is not a module class.")
+        check_flag("inherit", self.inherit)
+        check_flag("optional", self.optional)
+        for role in ROLES:
+            if getattr(self, role) is not _UNSET:
+                with within(role):
+                    object.__setattr__(self, role, as_quantizer(getattr(self, role)))
+        if not isinstance(self.parameters, Mapping):
+            raise SettingError('parameters must map names to quantizers, as in {"pos_embedding": "q4.12"}.')
+        with within("parameters"):
+            object.__setattr__(self, "parameters", self.named_quantizers())
+        self._check_matmuls()
+        self._check_calls()
+
+    def _check_calls(self) -> None:
+        check_flag("per_call", self.per_call)
+        self._normalise("ops", (str,), "an operation's name")
+        for operation in self.selector("ops"):
+            check_choice("ops", operation, OPERATIONS)
+        if self.ops and self.parameters:
+            raise SettingError("parameters has no meaning beside ops. A call's parameters take weight and bias.")
+        multiplies = isinstance(self.matmuls, Matmuls) or self.accumulate not in (_UNSET, None)
+        if self.ops and multiplies and not {"matmul", "linear"} & set(self.selector("ops")):
+            raise SettingError("matmuls and accumulate reach only the ops matmul and linear.")
+        if self.attention is not None:
+            given: Any = self.attention
+            if not isinstance(given, Mapping) or "kind" in given:
+                given = dict.fromkeys(TENSORS, given)
+            quantizers = {}
+            for name, spec in given.items():
+                check_choice("attention", name, TENSORS)
+                with within(f"attention.{name}"):
+                    quantizers[name] = as_quantizer(spec)
+            object.__setattr__(self, "attention", quantizers)
+
+    @property
+    def governs_layers(self) -> bool:
+        """Whether it is about its layers' own tensors, and not only about their calls."""
+        settings = (*ROLES, "matmuls", "accumulate")
+        has_roles = self.inherit or bool(self.parameters) or any(getattr(self, name) is not _UNSET for name in settings)
+        return not self.ops and (self.attention is None or has_roles)
+
+    def counts_calls(self, default: "Rule | None" = None) -> bool:
+        """Whether it has `per_call`, or inherits it."""
+        return self.per_call or (self.inherit and default is not None and default.per_call)
+
+    def _check_matmuls(self) -> None:
+        if self.matmuls is not _UNSET and self.matmuls is not None:
+            with within("matmuls"):
+                matmuls = as_matmuls(self.matmuls)
+            object.__setattr__(self, "matmuls", None if matmuls == Matmuls() else matmuls)
+        if self.chunk not in (_UNSET, None):
+            check_whole("chunk", self.chunk, 1)
+        if (self.accumulate is not _UNSET or not self.inherit) and (accumulator := self.arithmetic()[1]):
+            object.__setattr__(self, "accumulate", accumulator.codec)
+
+    def arithmetic(self, default: "Rule | None" = None) -> tuple[Matmuls | None, NarrowAccumulator | None]:
+        """The operands and the accumulator of the matmuls, with what is inherited from `default`."""
+
+        def setting(name: str) -> Any:
+            values = (getattr(rule, name) for rule in (self, default if self.inherit else None) if rule is not None)
+            return next((value for value in values if value is not _UNSET), None)
+
+        accumulate = setting("accumulate")
+        if accumulate is None and self.chunk not in (_UNSET, None):
+            raise SettingError(f"chunk={self.chunk} has no meaning without accumulate.")
+        accumulator = None if accumulate is None else as_accumulator(accumulate, setting("chunk"))
+        return setting("matmuls"), accumulator
+
+    def named_quantizers(self) -> dict[str, Quantizer | None]:
+        """`parameters`, with codecs made into quantizers."""
+        return {name: as_quantizer(spec) for name, spec in self.parameters.items()}
+
+    def _normalise(self, name: str, kinds: tuple[type, ...], wanted: str) -> None:
+        value = getattr(self, name)
+        if value is None:
+            return
+        items = tuple(value) if isinstance(value, list | tuple | set | range) else (value,)
+        if not items or not all(isinstance(item, kinds) and not isinstance(item, bool) for item in items):
+            raise SettingError(f"{name}={value!r} must be {wanted}, or a list of them.")
+        object.__setattr__(self, name, items)
+
+    def selector(self, name: str) -> tuple[Any, ...]:
+        """The items of `match`, `types`, `index` or `ops`; empty if it was not given."""
+        return getattr(self, name) or ()
+
+    @property
+    def has_selector(self) -> bool:
+        """Whether any of `match`, `types` and `index` was given."""
+        return bool(self.match or self.types or self.index)
+
+    def quantizers(self, default: "Rule | None" = None) -> dict[str, Quantizer]:
+        """The roles that this rule quantizes, those inherited from `default` among them."""
+        inherited = default.quantizers() if self.inherit and default is not None else {}
+        own = {role: getattr(self, role) for role in ROLES if getattr(self, role) is not _UNSET}
+        return {role: q for role, q in (inherited | own).items() if q is not None and q.is_active}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Named rules in order. The first that selects a layer wins; `default` covers other layers with parameters.
+
+    Args:
+        replace: By module class or class name, what takes its place before the rules apply: the name of a
+            registered replacement, a mapping of `kind` and its settings, or a function of the old module.
+        fold_bn: Fold each BatchNorm, with its running statistics, into the convolution before it.
+    """
+
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    default: Rule | None = None
+    replace: Mapping[type | str, Any] = field(default_factory=dict)
+    fold_bn: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.replace, Mapping) or not all(isinstance(kind, type | str) for kind in self.replace):
+            raise SettingError('replace must map module types to replacements, as in {"Dropout": "mc_dropout"}.')
+        check_flag("fold_bn", self.fold_bn)
+        if not isinstance(self.rules, Mapping) or not all(isinstance(r, Rule) for r in self.rules.values()):
+            raise SettingError('rules must map names to rules, as in {"head": Rule(match="fc")}.')
+        object.__setattr__(self, "rules", dict(self.rules))
+        if self.default is None:
+            for name, rule in self.rules.items():
+                if rule.inherit:
+                    raise SettingError(f"The rule '{name}' inherits, but the policy has no default.")
+        elif not isinstance(self.default, Rule):
+            raise SettingError(f"default must be a Rule, not {type(self.default).__name__}.")
+        elif self.default.has_selector or self.default.inherit or self.default.ops:
+            raise SettingError("default takes no match, types, index, ops or inherit. Put that rule under rules.")
+        for name, rule in self.rules.items():
+            with within(f"The rule '{name}'"):
+                rule.arithmetic(self.default)
+
+
+def as_policy(policy: Policy | Rule) -> Policy:
+    """A policy as it is, or one made of a lone rule."""
+    if isinstance(policy, Rule):
+        return Policy({"rule": policy})
+    if not isinstance(policy, Policy):
+        raise SettingError(f"Expected a Policy or a Rule, such as Rule(weight='q4.12'), not {policy!r}.")
+    return policy

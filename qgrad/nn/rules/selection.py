@@ -1,0 +1,160 @@
+"""Works out which rule of a policy governs each layer of a model."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
+
+from qgrad.errors import SettingError, choices, within
+from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.rules.policy import Policy, Rule
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module, with every path that leads to it."""
+
+    module: nn.Module
+    paths: list[str] = field(default_factory=list)
+
+    @property
+    def owns_parameters(self) -> bool:
+        """Whether it has parameters of its own, rather than only its children's."""
+        return any(p is not None for p in self.module._parameters.values()) or is_parametrized(self.module)
+
+    @property
+    def converts_itself(self) -> bool:
+        """Whether its class defines `to_quantized`."""
+        return callable(getattr(type(self.module), "to_quantized", None))
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    """The modules of `model` in order, without quantizers and the insides of parametrizations."""
+    layers: dict[int, Layer] = {}
+
+    def visit(module: nn.Module, path: str) -> None:
+        layers.setdefault(id(module), Layer(module)).paths.append(path)
+        for name, child in module._modules.items():
+            if child is not None and not _is_plumbing(child):
+                visit(child, f"{path}.{name}" if path else name)
+
+    visit(model, "")
+    return list(layers.values())
+
+
+def _is_plumbing(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleDict) and len(module):
+        return all(isinstance(child, ParametrizationList) for child in module.values())
+    return isinstance(module, Quantizer)
+
+
+def has_type(module: nn.Module, kind: type | str) -> bool:
+    """Whether `module` is an instance of the class `kind`, or of a class of that name."""
+    if isinstance(kind, type):
+        return isinstance(module, kind)
+    return any(cls.__name__ == kind.rpartition(".")[2] for cls in type(module).__mro__)
+
+
+def check_type_name(kind: type | str, layers: list[Layer]) -> None:
+    """Raise for a name that is neither in the model nor in `torch.nn`: it can only be a typing mistake."""
+    is_known = not isinstance(kind, str) or hasattr(nn, kind.rpartition(".")[2])
+    if not is_known and not any(has_type(layer.module, kind) for layer in layers):
+        raise SettingError(f"The model has no layer of type '{kind}'. {choices(kind, _type_names(layers))}")
+
+
+def _type_names(layers: list[Layer]) -> list[str]:
+    return [type(layer.module).__name__.removeprefix("Quantized") for layer in layers]
+
+
+def _selected(rule: Rule, layers: list[Layer], for_calls: bool = False) -> list[Layer]:
+    patterns, kinds, positions = (rule.selector(name) for name in ("match", "types", "index"))
+    owners = [layer for layer in layers if layer.owns_parameters]
+    indexed = [owners[position] for position in positions if -len(owners) <= position < len(owners)]
+
+    def selects(layer: Layer) -> bool:
+        named = any(path in patterns for path in layer.paths)
+        matched = named or any(fnmatchcase(path, pattern) for path in layer.paths for pattern in patterns)
+        return (
+            (matched or not patterns)
+            and (layer in indexed or not positions)
+            and (
+                any(has_type(layer.module, kind) for kind in kinds)
+                if kinds
+                else for_calls or named or layer.owns_parameters or layer.converts_itself
+            )
+        )
+
+    return list(filter(selects, layers))
+
+
+def _check_selectors(rule: Rule, layers: list[Layer]) -> None:
+    """Each item of a list must find something, or one mistyped name among several would go unnoticed."""
+    paths = [path for layer in layers for path in layer.paths]
+    for pattern in rule.selector("match"):
+        if pattern not in paths and not any(fnmatchcase(path, pattern) for path in paths):
+            raise SettingError(f"match='{pattern}' matches no layer. {choices(pattern, filter(None, paths))}")
+    for kind in rule.selector("types"):
+        check_type_name(kind, layers)
+    owners = sum(layer.owns_parameters for layer in layers)
+    for position in rule.selector("index"):
+        if not -owners <= position < owners:
+            raise SettingError(f"index={position} matches no layer: the model has {owners} with parameters.")
+
+
+def _why_empty(rule: Rule, layers: list[Layer]) -> str:
+    if kinds := rule.selector("types"):
+        return f"It matches no layer of those types. {choices(kinds[0], _type_names(layers))}"
+    owners = (layer.paths[0] for layer in layers if layer.owns_parameters)
+    return f"It matches no layer that owns parameters; others need types or an exact path. {choices('', owners)}"
+
+
+def assign_rules(layers: list[Layer], policy: Policy) -> dict[Layer, str | None]:
+    """The name of the rule that governs each covered layer; None stands for the default."""
+    assigned: dict[Layer, str | None] = {}
+    for name, rule in policy.rules.items():
+        if not rule.governs_layers:
+            continue
+        selected = _selected(rule, layers)
+        if not rule.optional:
+            try:
+                _check_selectors(rule, layers)
+                if not selected:
+                    raise SettingError(_why_empty(rule, layers))
+                if all(layer in assigned for layer in selected):
+                    earlier = ", ".join(dict.fromkeys(f"'{assigned[layer]}'" for layer in selected))
+                    raise SettingError(f"It is wholly shadowed by {earlier}. Move it up, or remove it.")
+            except SettingError as error:
+                raise SettingError(f"The rule '{name}' has no effect: {error}") from None
+        for layer in selected:
+            assigned.setdefault(layer, name)
+    if policy.default is not None:
+        for layer in layers:
+            if layer.owns_parameters or layer.converts_itself:
+                assigned.setdefault(layer, None)
+    return assigned
+
+
+def assign_calls(layers: list[Layer], policy: Policy) -> dict[Layer, dict[str, str | None]]:
+    """For each module, the name of the rule that governs each of its operations, and its attention.
+
+    The first rule that selects a module and names an operation wins it. None stands for the default.
+    """
+    assigned: dict[Layer, dict[str, str | None]] = {}
+    rules: list[tuple[str | None, Rule | None]] = [*policy.rules.items(), (None, policy.default)]
+    for name, rule in rules:
+        if rule is None or not (wanted := [*rule.selector("ops"), *["attention"] * (rule.attention is not None)]):
+            continue
+        selected = _selected(rule, layers, for_calls=True)
+        pairs = [(layer, operation) for layer in selected for operation in wanted]
+        if not rule.optional and name is not None:
+            with within(f"The rule '{name}' has no effect"):
+                _check_selectors(rule, layers)
+                if not selected:
+                    raise SettingError(_why_empty(rule, layers))
+                if all(operation in assigned.get(layer, ()) for layer, operation in pairs):
+                    earlier = ", ".join(dict.fromkeys(f"'{assigned[layer][operation]}'" for layer, operation in pairs))
+                    raise SettingError(f"It is wholly shadowed by {earlier}. Move it up, or remove it.")
+        for layer, operation in pairs:
+            assigned.setdefault(layer, {}).setdefault(operation, name)
+    return assigned

@@ -1,0 +1,72 @@
+"""Codes one of an optimizer's tensors, and reports it to the Meter."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs.coding import Coding
+from qgrad.common.sharding import is_sharded, sharded_like, whole
+from qgrad.metrics import meter
+from qgrad.metrics.reporting import report
+from qgrad.metrics.site import Site
+from qgrad.optim.state.packed_tensor import PackedTensor
+
+
+@dataclass(frozen=True)
+class Coder:
+    """One coding of one tensor.
+
+    Attributes:
+        parameter: The one that the tensor is, or is the gradient of, so that the Meter counts it once.
+        keep_sign: Keep a tensor without negative values so, whatever the codec: it may be a second moment.
+    """
+
+    coding: Coding
+    key: int
+    path: str
+    tag: str
+    parameter: Tensor | None = None
+    keep_sign: bool = False
+
+    def overwrite(self, x: Tensor) -> None:
+        """Replace `x` with its round trip."""
+        codec, axis = self.coding
+        if is_sharded(x):
+            self.overwrite(gathered := whole(x))
+            x.copy_(sharded_like(gathered, x))
+            return
+        if x.is_sparse:
+            if not x.is_coalesced():
+                x.copy_(x.coalesce())
+            x = x._values()
+        x = torch.view_as_real(x) if x.is_complex() else x
+        values = self.coding.values(x)
+        guard_sign = self.keep_sign and not codec.keeps_sign
+        if not meter.active and not guard_sign and (values is x or x.is_contiguous()):
+            codec.overwrite(values, self.key, axis)
+            return
+        coded = codec(values, self.key, axis)
+        if guard_sign:
+            coded = torch.where((values < 0).any(), coded, coded.clamp(min=0))
+        if meter.active:
+            self._report(values, coded)
+        x.copy_(coded.view_as(x))
+
+    def pack(self, x: Tensor) -> PackedTensor:
+        """The dense `x` in packed form. It decodes to what `overwrite` would have left."""
+        codec, axis = self.coding
+        if is_sharded(x):  # each rank keeps its part of the bytes
+            held = self.pack(whole(x))
+            return replace(held, packed=replace(held.packed, data=sharded_like(held.packed.data, x)))
+        real = torch.view_as_real(x) if x.is_complex() else x
+        values = self.coding.values(real)
+        nonneg = self.keep_sign and not codec.keeps_sign and ~(values < 0).any()
+        held = PackedTensor(codec.encode(values, self.key, axis), tuple(real.shape), x.is_complex(), nonneg)
+        if meter.active:
+            self._report(values, replace(held, shape=tuple(values.shape), is_complex=False).decode(values))
+        return held
+
+    def _report(self, values: Tensor, coded: Tensor) -> None:
+        codec, axis = self.coding
+        report(Site(self.path, self.tag, codec), self.tag, "step", codec, values, coded, axis, parameter=self.parameter)

@@ -1,0 +1,1 @@
+"""An optimizer's buffers: which there are, which codec each gets, and what they hold."""

@@ -1,0 +1,48 @@
+"""How much memory an optimizer's state holds, and how much it would when packed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from qgrad.codecs.coding import Coding
+from qgrad.common.sharding import local, whole
+from qgrad.optim.state.buffers import float_tensors
+from qgrad.optim.state.packed_tensor import PackedTensor
+from qgrad.optim.stepper import Stepper
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, PackedTensor):
+            yield item.packed.data
+        elif isinstance(item, Tensor):
+            yield from (item._indices(), item._values()) if item.is_sparse else (item,)
+
+
+def held_bytes(optimizer: Optimizer, stepper: Stepper) -> int:
+    """The memory under the state's and the accumulators' tensors, on this rank."""
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    values += [accumulator.kept for accumulator in stepper.accumulators.values()]
+    storages = [local(tensor).untyped_storage() for value in values for tensor in _tensors(value)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def footprint_bytes(optimizer: Optimizer, stepper: Stepper) -> int | Tensor:
+    """What the same tensors need when packed, with those that have no codec at full width."""
+    total: int | Tensor = 0
+    for member in stepper.planner.settings_of(optimizer):
+        state = optimizer.state.get(member.parameter, {})
+        codecs = stepper.inventory.codecs(member, state)
+        entries = [(value, Coding(codecs[name]) if name in codecs else None) for name, value in state.items()]
+        if member.parameter in stepper.accumulators:
+            entries.append((stepper.accumulators[member.parameter].kept, member.accumulator))
+        for value, coding in entries:
+            dense = [x for x in float_tensors(value) if not x.is_sparse]
+            if coding is not None and dense:
+                total += sum(coding.nbytes(torch.view_as_real(x) if x.is_complex() else x) for x in map(whole, dense))
+            else:
+                total += sum(x.nbytes for x in _tensors(value))
+    return total

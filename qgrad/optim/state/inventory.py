@@ -1,0 +1,133 @@
+"""Finds out which buffers an optimizer keeps, with no list of classes, and checks the user's names against them."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from qgrad.codecs import Codec
+from qgrad.errors import SettingError, choices
+from qgrad.optim.settings import SETTINGS, ParameterSettings
+from qgrad.optim.state.buffers import float_tensors, is_second_moment
+
+Buffers = dict[str, bool]
+"""By name, whether a buffer has one value per weight."""
+
+
+class Inventory:
+    """What is known of one optimizer's buffers."""
+
+    def __init__(self, stock_class: type[Optimizer]) -> None:
+        self.stock_class = stock_class
+        self._elementwise: set[str] = set()
+        self._seen: Buffers = {}
+        self._checked = False
+
+    def predict(self, optimizer: Optimizer) -> dict[Tensor, Buffers] | None:
+        """Per parameter, the buffers that steps will create; None if only a real step can tell."""
+        predicted: dict[Tensor, Buffers] = {}
+        for group in optimizer.param_groups:
+            for dims in {parameter.dim() for parameter in group["params"]}:
+                buffers = _try_out(self.stock_class, group, dims)
+                if buffers is None:
+                    return None
+                predicted |= {parameter: buffers for parameter in group["params"] if parameter.dim() == dims}
+        return predicted
+
+    def check_ahead(self, optimizer: Optimizer, members: list[ParameterSettings]) -> None:
+        """Check the names now if that is possible, and otherwise after the next step."""
+        self._checked = False
+        if any(member.buffers for member in members) and (predicted := self.predict(optimizer)) is not None:
+            self._note(predicted.values())
+            self.check_after_step(optimizer, members, has_stepped=True)
+
+    def learn(self, optimizer: Optimizer, members: list[ParameterSettings]) -> None:
+        """Take note of the state that the first real step has made."""
+        if not self._checked:
+            found = {m.parameter: describe(m.parameter, optimizer.state.get(m.parameter, {})) for m in members}
+            self._note(buffers for parameter, buffers in found.items() if parameter.dim())
+            self._seen = {name: False for buffers in found.values() for name in buffers} | self._seen
+
+    def _note(self, found: Iterable[Buffers]) -> None:
+        for buffers in found:
+            self._seen |= buffers
+            self._elementwise |= {name for name in buffers if buffers[name]}
+
+    def check_after_step(
+        self, optimizer: Optimizer, members: list[ParameterSettings], has_stepped: bool = False
+    ) -> None:
+        """Raise for a name that the optimizer does not have, and warn of a code that would ruin a second moment."""
+        if self._checked or not (has_stepped or any(member.parameter.grad is not None for member in members)):
+            return
+        for buffers in {id(member.buffers): member.buffers for member in members}.values():
+            for name in buffers.named:
+                if name not in self._seen:
+                    hint = choices(name, self._seen) if self._seen else "With these settings it keeps none."
+                    raise SettingError(f"buffers: {type(optimizer).__name__} has no buffer '{name}'. {hint}")
+            if any(buffers.general.values()) and not self._elementwise:
+                warnings.warn(
+                    f"{type(optimizer).__name__} keeps no buffer of a parameter's shape to code.", stacklevel=1
+                )
+            for name in filter(is_second_moment, self._seen):
+                codec = buffers.codec_for(name, name in self._elementwise)
+                if codec is not None and codec.may_zero_positives:
+                    way_out = "add :pos to the codec"
+                    if codec.keeping_positives() is codec:
+                        way_out = "if it is your own and never does, give its class `may_zero_positives = False`"
+                    warnings.warn(
+                        f"{codec} can round a positive {name} to zero, and the optimizer divides by its root. Use "
+                        f"udyn8, or {way_out}.",
+                        stacklevel=1,
+                    )
+        self._checked = True
+
+    def codecs(self, member: ParameterSettings, state: Mapping[str, Any]) -> dict[str, Codec]:
+        """The codec of each buffer in `state` that has one."""
+        if not member.buffers:
+            return {}
+        buffers = describe(member.parameter, state)
+        if member.parameter.dim() == 0 and self._elementwise:  # counters have its shape too
+            buffers = {name: name in self._elementwise for name in buffers}
+        found = {name: member.buffers.codec_for(name, is_elementwise) for name, is_elementwise in buffers.items()}
+        return {name: codec for name, codec in found.items() if codec is not None}
+
+
+def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:
+    """The buffers in `state`."""
+    return {
+        name: isinstance(value, Tensor) and value.shape == parameter.shape and name != "step"
+        for name, value in state.items()
+        if float_tensors(value)
+    }
+
+
+def _try_out(cls: type[Optimizer], group: Mapping[str, Any], dims: int) -> Buffers | None:
+    """Step a tiny parameter. Only torch's own optimizers are tried: a foreign one's step may have side effects."""
+    if not cls.__module__.startswith("torch.optim."):
+        return None
+    with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+        parameter = torch.ones((2,) * max(dims, 1), dtype=torch.float32, device="cpu", requires_grad=True)
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names", *SETTINGS)}
+        options |= {key: False for key in ("fused", "capturable", "differentiable") if key in options}
+
+        def closure() -> Tensor:
+            gradient = parameter.detach() * 0.5
+            parameter.grad = gradient.to_sparse() if cls is torch.optim.SparseAdam else gradient
+            return parameter.detach().square().sum() / 4
+
+        try:
+            trial: Any = cls([{**options, "params": [parameter]}])  # type: ignore[call-arg]
+            for _ in range(2):
+                stock_step(cls)(trial, closure)
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            return None  # the real step will report it, in its own words
+    return describe(parameter, trial.state[parameter])
+
+
+def stock_step(cls: type[Optimizer]) -> Any:
+    """The `step` of `cls` without the wrapper that runs step hooks."""
+    step: Any = cls.step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step

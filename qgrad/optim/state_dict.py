@@ -1,0 +1,167 @@
+"""What a quantized optimizer adds to its `state_dict`: plain data that loads with `weights_only=True`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from qgrad.codecs.already_coded import Fingerprint
+from qgrad.common.sharding import sharded_like
+from qgrad.optim.master_weights import standing_in
+from qgrad.optim.settings import ParameterSettings
+from qgrad.optim.state.packed_tensor import PackedTensor
+from qgrad.optim.stepper import Stepper
+
+KEY = "qgrad"
+FORMAT_VERSION = 2
+"""Version 1 has sums of bit patterns, as `checksum` and `checksums`, in place of fingerprints."""
+
+
+def _codec_keys(optimizer: Optimizer, stepper: Stepper) -> list[str]:
+    # Codecs belong to the program, like the optimizer's class; grad_scale is a number, like a learning rate.
+    return [key for key in stepper.planner.override_keys(optimizer) if key != "grad_scale"]
+
+
+def save(optimizer: Optimizer, stepper: Stepper, stock: dict[str, Any]) -> dict[str, Any]:
+    """The stock `state_dict`, with the random stream and the accumulators."""
+    hidden = _codec_keys(optimizer, stepper)
+    groups = [{key: value for key, value in group.items() if key not in hidden} for group in stock["param_groups"]]
+    accumulators, fingerprints, packed = {}, {}, {}
+    for member in stepper.planner.settings_of(optimizer):
+        for name, entry in stepper.packed_state.entries(
+            member.parameter, optimizer.state.get(member.parameter, {})
+        ).items():
+            packed[member.index, name] = (
+                entry.record() if isinstance(entry, PackedTensor) else [item.record() for item in entry]
+            )
+        if (held := stepper.accumulators.get(member.parameter)) is not None:
+            kept = held.kept
+            form = (
+                {"kept": kept.packed.data, "record": kept.record()}
+                if isinstance(kept, PackedTensor)
+                else {"kept": kept}
+            )
+            accumulators[member.index] = form | {"is_kahan": held.is_kahan, "written": _plain(held.written)}
+        if held is not None or (member.weights is not None and not member.weights.codec.idempotent):
+            coded = stepper.ledger.records.get(member.parameter)
+            fingerprints[member.index] = {
+                "saved": _plain(Fingerprint.of(member.parameter)),
+                "coded": coded and _plain(coded.fingerprint),
+            }
+    own: dict[str, Any] = {
+        "seed": stepper.seed,
+        "steps": stepper.steps,
+        "accumulators": accumulators,
+        "fingerprints": fingerprints,
+    }
+    own["packed"] = [{"index": index, "name": name, "record": record} for (index, name), record in packed.items()]
+    # The stock dict shares each parameter's state with the optimizer, where a step will swap bytes for values.
+    state = {
+        index: dict(entries) if isinstance(entries, dict) else entries for index, entries in stock["state"].items()
+    }
+    return stock | {"state": state, "param_groups": groups, KEY: {"format_version": FORMAT_VERSION} | own}
+
+
+def load(
+    optimizer: Optimizer, stepper: Stepper, saved: dict[str, Any], stock_load: Callable[[dict[str, Any]], None]
+) -> None:
+    """Load what `save` made, or a stock optimizer's state. What does not fit is refused before any change."""
+    members = {member.index: member for member in stepper.planner.settings_of(optimizer)}
+    own = saved.get(KEY)
+    if own is not None:
+        _check(own, members)
+        own = _migrated(own)
+    accumulators, buffers = _restore_packed(saved, members)
+    # torch would cast the bytes to floats.
+    plain = {
+        index: {name: x for name, x in entries.items() if (index, name) not in buffers} if index in members else entries
+        for index, entries in saved["state"].items()
+    }
+    keys = _codec_keys(optimizer, stepper)
+    overrides = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
+    # torch casts the state to the dtype of what the optimizer steps on.
+    with standing_in(optimizer, {parameter: held.value for parameter, held in stepper.accumulators.items()}):
+        stock_load({key: value for key, value in saved.items() if key != KEY} | {"state": plain})
+    for group, kept in zip(optimizer.param_groups, overrides, strict=True):
+        group.update(kept)
+    if own is None:
+        return
+    stepper.seed, stepper.steps = own["seed"], own["steps"]
+    for index, entry in own["accumulators"].items():
+        held = stepper.accumulators[members[index].parameter]
+        held.kept = accumulators[index] if "record" in entry else entry["kept"].to(held.value, copy=True)
+        held.written = Fingerprint(**entry["written"])
+    for (index, name), restored in buffers.items():
+        parameter = members[index].parameter
+        stepper.packed_state.put(parameter, optimizer.state[parameter], name, restored)
+    for index, fingerprints in own["fingerprints"].items():
+        _restore_weights(stepper, members[index], **fingerprints)
+    stepper.ledger.announce()
+
+
+def _plain(fingerprint: Fingerprint) -> dict[str, Any]:
+    return {"value": fingerprint.value, "is_sum": fingerprint.is_sum}
+
+
+def _migrated(own: dict[str, Any]) -> dict[str, Any]:
+    if own["format_version"] == FORMAT_VERSION:
+        return own
+    sums = {index: _plain(Fingerprint(value, is_sum=True)) for index, value in own["checksums"].items()}
+    accumulators = {
+        index: entry | {"written": _plain(Fingerprint(entry["checksum"], is_sum=True))}
+        for index, entry in own["accumulators"].items()
+    }
+    return own | {"accumulators": accumulators, "fingerprints": {i: {"saved": s, "coded": s} for i, s in sums.items()}}
+
+
+def _restore_packed(
+    saved: dict[str, Any], members: dict[int, ParameterSettings]
+) -> tuple[dict[int, PackedTensor], dict[tuple[int, str], Any]]:
+    """The packed accumulators by parameter, and the packed buffers by parameter and name."""
+
+    def restore(index: int, record: Any, data: Any) -> Any:
+        if index not in members:
+            raise ValueError("The saved state has more parameters than this optimizer.")
+        if isinstance(record, list):
+            return [restore(index, *pair) for pair in zip(record, data, strict=True)]
+        return PackedTensor.restore(record, data.to(members[index].parameter.device), members[index].state_codecs())
+
+    own = saved.get(KEY) or {"accumulators": {}, "packed": []}
+    accumulators = {
+        i: restore(i, entry["record"], entry["kept"]) for i, entry in own["accumulators"].items() if "record" in entry
+    }
+    places = {(entry["index"], entry["name"]): entry["record"] for entry in own["packed"]}
+    return accumulators, {
+        (i, name): restore(i, record, saved["state"][i][name]) for (i, name), record in places.items()
+    }
+
+
+def _check(own: dict[str, Any], members: dict[int, ParameterSettings]) -> None:
+    if own.get("format_version") not in (1, FORMAT_VERSION):
+        raise ValueError(
+            f"This optimizer state has format version {own.get('format_version')}, and this qgrad reads up to "
+            f"version {FORMAT_VERSION}. Upgrade qgrad."
+        )
+    for index, entry in own["accumulators"].items():
+        member = members.get(index)
+        if member is None or member.accumulator is None or member.is_kahan != entry["is_kahan"]:
+            kind = "Kahan compensation" if entry["is_kahan"] else "accumulators"
+            raise ValueError(f"The saved state has {kind}, which this optimizer lacks. Give it the same `accumulator`.")
+        shape = tuple(entry["record"]["held_shape"] if "record" in entry else entry["kept"].shape)
+        if shape[: member.parameter.dim() or None] != member.parameter.shape:
+            raise ValueError(f"The saved accumulator of {member.name} has the shape {shape}.")
+
+
+@torch.no_grad()
+def _restore_weights(
+    stepper: Stepper, member: ParameterSettings, saved: dict[str, Any], coded: dict[str, Any] | None
+) -> None:
+    """If the model was loaded before the optimizer was made, the first coding has moved the saved weights."""
+    parameter = member.parameter
+    if parameter in stepper.before_first_coding:
+        before, first_coded = stepper.before_first_coding.pop(parameter)
+        if Fingerprint(**saved).fits(before) and first_coded.fits(parameter):
+            parameter.copy_(sharded_like(before.to(parameter.device), parameter))
+    if member.weights is not None and coded is not None:
+        stepper.ledger.write(parameter, member.weights, Fingerprint(**coded))

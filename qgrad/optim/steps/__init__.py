@@ -1,0 +1,33 @@
+"""The ways in which a quantized optimizer takes a step."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from qgrad.optim.settings import ParameterSettings
+from qgrad.optim.stepper import Stepper
+from qgrad.optim.steps.reference import ReferenceStep
+
+
+class Strategy(Protocol):
+    """One step. It keeps nothing: all that outlasts it is the `Stepper`'s or the optimizer's."""
+
+    def take(
+        self, members: list[ParameterSettings], stock_step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> Any:
+        """Update `members`, and return the closure's loss. `stock_step` takes the closure, if there is one."""
+
+
+def take_step(
+    stepper: Stepper, optimizer: Optimizer, stock_step: Callable[..., Any], closure: Callable[[], Any] | None
+) -> Any:
+    """Take one step, with the bookkeeping that every strategy shares."""
+    members = list(stepper.planner.settings_of(optimizer))
+    stepper.steps += 1
+    stepper.before_first_coding.clear()
+    strategy: Strategy = ReferenceStep(stepper, optimizer)
+    loss = strategy.take(members, stock_step, closure)
+    stepper.ledger.announce()
+    stepper.inventory.check_after_step(optimizer, members)
+    return loss

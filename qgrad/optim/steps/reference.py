@@ -1,0 +1,137 @@
+"""The reference step: code the gradients, unpack the state, take the stock step, and code it all again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from qgrad.codecs.coding import Coding
+from qgrad.metrics import meter
+from qgrad.optim.master_weights import standing_in
+from qgrad.optim.packed_state import Arena, in_batches, showing_only, updates_independently
+from qgrad.optim.settings import ParameterSettings
+from qgrad.optim.state.buffers import float_tensors
+from qgrad.optim.stepper import Stepper
+
+
+class ReferenceStep:
+    """One step of any optimizer. It defines the bits that another `Strategy` is measured against."""
+
+    def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
+        self.stepper, self.optimizer = stepper, optimizer
+
+    def take(
+        self, members: list[ParameterSettings], stock_step: Callable[..., Any], closure: Callable[[], Any] | None
+    ) -> Any:
+        """See `Strategy`."""
+        if self.stepper.packs and updates_independently(self.optimizer, self.stepper.stock_class):
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            self._code_gradients(members, evaluation=0)
+            batches = list(in_batches(members))
+            arena = Arena(batches)
+            for batch in batches:
+                arena.clear()
+                with showing_only(self.optimizer, batch):
+                    self._update(batch, stock_step if closure is None else lambda: stock_step(None), arena)
+        elif closure is None:
+            self._code_gradients(members, evaluation=0)
+            loss = self._update(members, stock_step)
+        else:
+            loss = self._update(members, lambda: stock_step(self._coding_closure(closure, members)))
+        return loss
+
+    def _update(
+        self, members: list[ParameterSettings], stock_step: Callable[[], Any], arena: Arena | None = None
+    ) -> Any:
+        with self.stepper.opened(self.optimizer, members) as stand_ins:
+            watched = [m for m in members if meter.active and (m.weights or m.accumulator)]
+            before = {member.index: self.stepper.stepped(member).clone() for member in watched}
+            self._hand_over_gradients(members)
+            was_packed = {
+                m.index: self.stepper.packed_state.unpack(m.parameter, self.optimizer.state.get(m.parameter, {}), arena)
+                for m in members
+            }
+            with standing_in(self.optimizer, stand_ins):
+                loss = stock_step()
+            with torch.no_grad():
+                self.stepper.inventory.learn(self.optimizer, members)
+                for member in members:
+                    # A parameter without a gradient did not move, and coding it again could move it.
+                    if member.parameter.grad is not None:
+                        self.stepper.store(member, before.get(member.index))
+                    self._store_buffers(
+                        member, self.optimizer.state.get(member.parameter, {}), was_packed[member.index]
+                    )
+        return loss
+
+    def _coding_closure(self, closure: Callable[[], Any], members: list[ParameterSettings]) -> Callable[[], Any]:
+        evaluations = 0
+
+        def evaluate() -> Any:
+            nonlocal evaluations
+            with torch.no_grad(), meter.paused():
+                for member in members:
+                    if evaluations and member.accumulator is not None:  # a line search wants the loss where it is now
+                        self.stepper.write_weights(member)
+            self.stepper.ledger.announce()
+            # The closure must meet the real parameters, or its zero_grad would miss them.
+            with standing_in(
+                self.optimizer, {held.value: parameter for parameter, held in self.stepper.accumulators.items()}
+            ):
+                loss = closure()
+            self._code_gradients(members, evaluations)
+            self._hand_over_gradients(members)
+            evaluations += 1
+            return loss
+
+        return evaluate
+
+    @torch.no_grad()
+    def _code_gradients(self, members: list[ParameterSettings], evaluation: int) -> None:
+        for member in members:
+            gradient, factor = member.parameter.grad, member.grad_scale / self.stepper.loss_scale
+            if gradient is not None and factor != 1:
+                gradient.mul_(factor)
+            if gradient is not None and member.grads is not None:
+                coder = self.stepper.coder(
+                    member, Coding(member.grads), "weight_grad", f"/{evaluation}", parameter=member.parameter
+                )
+                coder.overwrite(gradient)
+
+    def _hand_over_gradients(self, members: list[ParameterSettings]) -> None:
+        for member in members:
+            if member.accumulator is not None:
+                gradient, value = member.parameter.grad, self.stepper.stepped(member)
+                value.grad = None if gradient is None else gradient.to(value.dtype)
+
+    def _store_buffers(self, member: ParameterSettings, state: dict[str, Any], was_packed: dict[str, Any]) -> None:
+        if (
+            member.parameter.grad is None and self.stepper.stock_class is not torch.optim.LBFGS
+        ):  # its first has all the state
+            for name, entry in was_packed.items():
+                self.stepper.packed_state.put(member.parameter, state, name, entry)
+            return
+        self._code_buffers(member, state)
+        for name in was_packed:
+            if isinstance(state.get(name), Tensor) and state[name].is_floating_point():
+                state[name] = state[name].clone()  # it has lost its codec, and must leave the arena
+
+    def _code_buffers(self, member: ParameterSettings, state: dict[str, Any]) -> None:
+        for name, codec in self.stepper.inventory.codecs(member, state).items():
+            entry, tensors = state[name], float_tensors(state[name])
+            coders = [
+                self.stepper.coder(member, Coding(codec), f"optimizer_{name}", f"/{at}", keep_sign=True)
+                for at in range(len(tensors))
+            ]
+            is_whole = isinstance(entry, Tensor) or len(entry) == len(tensors)  # a list may have gaps
+            if self.stepper.packs and is_whole and not any(tensor.is_sparse for tensor in tensors):
+                held = [coder.pack(tensor) for coder, tensor in zip(coders, tensors, strict=True)]
+                self.stepper.packed_state.put(
+                    member.parameter, state, name, held[0] if isinstance(entry, Tensor) else held
+                )
+            else:
+                for coder, tensor in zip(coders, tensors, strict=True):
+                    coder.overwrite(tensor)

@@ -1,0 +1,104 @@
+"""One table of all that a model and its optimizer code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from qgrad.codecs.names.building import CodecLike, optional_codec
+from qgrad.common.tables import format_folded
+from qgrad.errors import SettingError, choices
+from qgrad.metrics.site import Address, Site
+from qgrad.nn.products.matmuls import LayerMatmuls
+from qgrad.nn.quantizers.families import SiteFamily
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.optim.quantize import QuantizedOptimizer
+
+_SAME: Any = object()
+
+
+class SiteTable(Mapping[Address, Site]):
+    """Each site of a model and its optimizer by its address: (path, role), and the parameter's name if it has one.
+
+    The table is a view: it shows the sites as they are whenever it is asked.
+
+    >>> model = quantize_model(nn.Sequential(nn.Linear(3, 2)), Rule(weight="q2.6", output="q4.4"))
+    >>> table = SiteTable(model)
+    >>> table.set(("0", "output"), forward="q4.2")
+    >>> str(table["0", "output"].forward)
+    'q4.2'
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
+        if optimizer is not None and not isinstance(optimizer, QuantizedOptimizer):
+            raise SettingError("This optimizer is not from quantize_optimizer, so it has no sites.")
+        self._model, self._optimizer = model, optimizer
+
+    def _entries(self) -> dict[Address, tuple[Site, Quantizer | None]]:
+        entries: dict[Address, tuple[Site, Quantizer | None]] = {}
+        entries |= {quantizer.site.address: (quantizer.site, quantizer) for quantizer in quantizers_of(self._model)}
+        return entries | {site.address: (site, None) for site in (self._optimizer.sites() if self._optimizer else ())}
+
+    def _find(self, address: tuple[Any, ...]) -> tuple[Site, Quantizer | None]:
+        entries = self._entries()
+        found = [entry for key, entry in entries.items() if key[: len(address)] == tuple(address)]
+        if len(found) != 1:
+            known = [" ".join(filter(None, key)) for key in entries]
+            problem = "names several sites; add the parameter's name" if found else "is no site"
+            raise KeyError(f"{tuple(address)} {problem}. {choices(' '.join(map(str, address)), known)}")
+        return found[0]
+
+    def __getitem__(self, address: tuple[Any, ...]) -> Site:
+        return self._find(address)[0]
+
+    def __iter__(self) -> Iterator[Address]:
+        return iter(self._entries())
+
+    def __len__(self) -> int:
+        return len(self._entries())
+
+    def set(
+        self, address: tuple[Any, ...], forward: CodecLike | None = _SAME, backward: CodecLike | None = _SAME
+    ) -> None:
+        """Change the codecs of one site. The others keep their calibration, and so does it if its range still fits.
+
+        An optimizer's site has only a forward codec, which takes effect in the next step.
+        """
+        site, quantizer = self._find(address)
+        forward, backward = (
+            site.forward if forward is _SAME else forward,
+            site.backward if backward is _SAME else backward,
+        )
+        if quantizer is not None:
+            quantizer._set_codecs(forward, backward)
+        elif (code := optional_codec(forward)) is None or backward is not None or self._optimizer is None:
+            raise SettingError(f"'{site.path}' has one codec as {site.role}: give it as forward, with fp32 for none.")
+        else:
+            self._optimizer._set_codec(site.address, code)
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """Run the model in float inside: no site codes, observes or reports anything. The optimizer is not affected.
+
+        Take the backward pass inside too if the model checkpoints.
+        """
+        parts: list[Any] = [
+            each for each in self._model.modules() if isinstance(each, Quantizer | SiteFamily | LayerMatmuls)
+        ]
+        before = [part._is_off for part in parts]
+        for part in parts:
+            part._is_off = True
+        try:
+            yield
+        finally:
+            for part, was_off in zip(parts, before, strict=True):
+                part._is_off = was_off
+
+    def __str__(self) -> str:
+        rows = [
+            (site.path or "(model)", site.role, site.parameter, site.forward, site.backward)
+            for site, _ in self._entries().values()
+        ]
+        return format_folded(("path", "role", "parameter", "forward", "backward"), rows)

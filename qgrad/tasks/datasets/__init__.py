@@ -1,0 +1,1 @@
+"""The built-in data sets. Importing a module here registers its choices."""

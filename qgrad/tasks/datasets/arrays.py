@@ -1,0 +1,214 @@
+"""The user's own numbers: rows, or windows of rows."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qgrad.errors import SettingError, check_choice, check_whole
+from qgrad.registry import register
+from qgrad.tasks.data import BatchedSplit, Data, check_shares, hold_out, limited, shuffled
+from qgrad.tasks.datasets.labels import check_task
+from qgrad.tasks.objectives import Classification, Objective, Regression
+from qgrad.tasks.readers.array_files import Roles, Rows, rows_of_npz, rows_of_table
+from qgrad.tasks.readers.decoding import existing_file
+from qgrad.tasks.readers.numerals import check_decimal
+from qgrad.tasks.readers.table import key_of
+from qgrad.tasks.readers.table_files import read_table
+
+_SPLITS = ("train", "val", "test")
+
+
+class _Windows(BatchedSplit):
+    """`rows` lists a split's rows in order, and each of `starts` is a place in that list."""
+
+    def __init__(self, rows: Tensor, starts: Tensor, window: int | None, horizon: int) -> None:
+        self.rows, self.starts, self.window, self.horizon = rows, starts, window, horizon
+        self.features = self.targets = torch.empty(0)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def input_rows(self) -> Tensor:
+        """The rows that are in any window."""
+        edges = torch.zeros(len(self.rows) + 1, dtype=torch.int64)
+        edges[self.starts] += 1
+        edges[self.starts + (self.window or 1)] -= 1
+        return self.rows[edges.cumsum(0)[:-1] > 0]
+
+    def target_rows(self, starts: Tensor) -> Tensor:
+        return self.rows[starts + (self.window or 1) - 1 + self.horizon]
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        starts = self.starts[indices]
+        if self.window is None:
+            inputs = self.features[self.rows[starts]]
+        else:
+            inputs = self.features[self.rows[starts[:, None] + torch.arange(self.window)]].transpose(1, 2).contiguous()
+        return inputs, self.targets[self.target_rows(starts)]
+
+
+@register("data", "arrays")
+def arrays(
+    path: str,
+    target: str,
+    features: Sequence[str] | None = None,
+    task: str = "classification",
+    group: str | None = None,
+    time: str | None = None,
+    split: str = "auto",
+    window: int | None = None,
+    stride: int = 1,
+    horizon: int = 0,
+    val_share: float = 0.1,
+    test_share: float = 0.1,
+    limit: int | None = None,
+    normalize: bool = True,
+    columns: Sequence[str] | None = None,
+    decimal: str = "auto",
+    time_format: str | None = None,
+    encoding: str | None = None,
+) -> Data:
+    """Numbers from a CSV, TSV, JSON Lines or .npz file.
+
+    Args:
+        target, features, group, time: The names of columns or arrays. By default all others are the features.
+        task: "classification" or "regression".
+        split: "group", "time" or "random"; "auto" is the first of them that the other settings suggest.
+        window: The rows in one example, which has the shape (features, window). None crosses a split or a group.
+        stride: The rows from one example to the next.
+        horizon: How many rows after an example's last its target is.
+        normalize: Give each feature, and a target that is a number, mean 0 and deviation 1 in the training split.
+        columns: The names of all columns, for a file without a header.
+        decimal: "point" or "comma", for numbers that leave it open.
+        time_format: As for `strptime`, for dates that leave it open.
+    """
+    check_task(task)
+    check_decimal(decimal)
+    check_shares(val_share, test_share)
+    check_whole("window", 1 if window is None else window, 1)
+    check_whole("stride", stride, 1)
+    check_whole("horizon", horizon, 0)
+    roles, has_classes = Roles(target, features, group, time), task == "classification"
+    _check_roles(roles, horizon, time_format)
+    split = _choose_split(split, roles, is_sequence=window is not None or horizon > 0)
+    file = existing_file(path)
+    if file.suffix.lower() not in (".npz", ".npy"):
+        table = read_table(file, roles.named(), columns, encoding, whole=features is None)
+        rows = rows_of_table(table, roles, has_classes, decimal, time_format)
+    elif (columns, decimal, time_format, encoding) == (None, "auto", None, None):
+        rows = rows_of_npz(file, roles, has_classes)
+    else:
+        raise SettingError("columns, decimal, time_format and encoding are for text files, not for .npz.")
+    if window is not None and rows.features.ndim > 2:
+        raise SettingError(
+            f"window needs rows of numbers, but each row of {path} has the shape {rows.features.shape[1:]}."
+        )
+
+    span, splits = (window or 1) + horizon, {}
+    for name, members in zip(_SPLITS, _split_rows(rows, split, val_share, test_share), strict=True):
+        ordered, starts = _starts(rows, members, span, stride)
+        if not len(starts):
+            need = f", and an example needs {span} in a row from one group" if span > 1 else ""
+            raise SettingError(
+                f"split={split} gives the {name} split {len(members)} of the {len(rows.targets)} rows of {path}{need}. "
+                "Change data.val_share and data.test_share, or bring more data."
+            )
+        splits[name] = _Windows(torch.from_numpy(ordered), torch.from_numpy(starts), window, horizon)
+    train = splits["train"]
+    train.starts = train.starts[limited(shuffled(len(train), seed=0, epoch=0), limit).sort().values]
+
+    targets = torch.from_numpy(rows.targets.astype(np.int64 if has_classes else np.float64))
+    learnt = targets[train.target_rows(train.starts)]
+    objective: Objective = Classification()
+    if rows.classes is None:
+        objective = scaled = Regression.fitted(learnt) if normalize else Regression()
+        targets = scaled.standardized(targets)
+    elif unseen := [name for index, name in enumerate(rows.classes) if index not in learnt]:
+        warnings.warn(f"With split={split}, no training example has the label {', '.join(unseen)}.", stacklevel=1)
+    inputs = _as_inputs(rows.features, train.input_rows().numpy() if normalize else None)
+    for part in splits.values():
+        part.features, part.targets = inputs, targets
+    count = len(rows.classes) if rows.classes else 1
+    return Data(
+        train=train,
+        val=splits["val"],
+        test=splits["test"],
+        num_classes=count,
+        classes=rows.classes,
+        objective=objective,
+    )
+
+
+def _check_roles(roles: Roles, horizon: int, time_format: str | None) -> None:
+    target, features = key_of(roles.target), list(map(key_of, roles.features or ()))
+    if roles.features is not None and (not features or len(set(roles.features)) < len(features)):
+        raise SettingError(f"features={list(roles.features)} must name one column or more, each once.")
+    if target in features and not horizon:
+        raise SettingError(f"The target '{roles.target}' can be a feature only to predict it ahead: set data.horizon.")
+    if target in (key_of(name) for name in (roles.group, roles.time) if name is not None):
+        raise SettingError(f"The target '{roles.target}' cannot also be the group or the time.")
+    if time_format is not None and roles.time is None:
+        raise SettingError("time_format has no meaning without data.time.")
+
+
+def _choose_split(split: str, roles: Roles, is_sequence: bool) -> str:
+    check_choice("split", split, ("auto", "group", "time", "random"))
+    is_ordered = is_sequence or roles.time is not None
+    if split == "group" and roles.group is None:
+        raise SettingError("split=group needs data.group, the column that names each row's subject or recording.")
+    if split == "random" and is_sequence:
+        raise SettingError("split=random would put the same rows into windows of two splits. Use time or group.")
+    return split if split != "auto" else "group" if roles.group is not None else "time" if is_ordered else "random"
+
+
+def _split_rows(rows: Rows, split: str, val_share: float, test_share: float) -> list[np.ndarray]:
+    """The rows of each split, in the file's order."""
+    count = len(rows.targets)
+    if split == "random":
+        return [part.sort().values.numpy() for part in hold_out(count, val_share, test_share)]
+    groups = np.zeros(count, np.int64) if rows.groups is None else rows.groups
+    if split == "group":
+        if groups.max() < 2:
+            raise SettingError(f"split=group needs three groups or more, not {groups.max() + 1}. Use data.split=time.")
+        parts = hold_out(int(groups.max()) + 1, val_share, test_share)
+        return [np.flatnonzero(np.isin(groups, part.numpy())) for part in parts]
+    # A row's place is the number of rows before it: those with an earlier time, or else those of its group.
+    if rows.times is not None:
+        places, totals = np.searchsorted(np.sort(rows.times), rows.times), np.full(count, count)
+    else:
+        sizes = np.bincount(groups)
+        places, totals = groups.argsort(kind="stable").argsort() - (sizes.cumsum() - sizes)[groups], sizes[groups]
+    test_from = totals - np.maximum(1, np.round(test_share * totals))
+    val_from = test_from - np.maximum(1, np.round(val_share * totals))
+    numbers = (places >= val_from).astype(int) + (places >= test_from)
+    return [np.flatnonzero(numbers == number) for number in range(3)]
+
+
+def _starts(rows: Rows, members: np.ndarray, span: int, stride: int) -> tuple[np.ndarray, np.ndarray]:
+    """A split's rows by group and time, and the places among them where an example of `span` rows begins."""
+    groups, times = (np.zeros(len(members), int) if by is None else by[members] for by in (rows.groups, rows.times))
+    order = np.lexsort((times, groups))
+    groups, times = groups[order], times[order]
+    if span > 1 and rows.times is not None and ((np.diff(groups) == 0) & (np.diff(times) == 0)).any():
+        warnings.warn(
+            "Some rows have the same time, and keep the file's order. If they are of different sensors or subjects, "
+            "set data.group, or windows will mix them.",
+            stacklevel=1,
+        )
+    places = np.arange(len(members))
+    first, end = np.searchsorted(groups, groups), np.searchsorted(groups, groups, side="right")
+    return members[order], places[((places - first) % stride == 0) & (places + span <= end)]
+
+
+def _as_inputs(features: np.ndarray, train_rows: np.ndarray | None) -> Tensor:
+    """In float32, with each feature standardized over `train_rows` if they are given."""
+    if train_rows is not None:
+        seen, axes = features[train_rows], (0, *range(2, features.ndim))
+        mean, std = (figure(seen, axes, dtype=np.float64, keepdims=True) for figure in (np.mean, np.std))
+        # Rounding leaves a constant with a tiny deviation, by which nothing may be divided.
+        is_constant = seen.max(axes, keepdims=True) == seen.min(axes, keepdims=True)
+        features = (features - mean) / np.where(is_constant, 1, std)
+    return torch.from_numpy(features.astype(np.float32))

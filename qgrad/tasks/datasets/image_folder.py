@@ -1,0 +1,99 @@
+"""The user's own images, in a folder for each class."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qgrad.errors import SettingError, check_whole
+from qgrad.registry import register
+from qgrad.tasks.data import BatchedSplit, Data, hold_out, limited, shares_to_hold_out
+from qgrad.tasks.datasets.pixels import Levels
+from qgrad.tasks.readers.image_files import Classes, find_splits, read_image
+
+Examples = Sequence[tuple[Path, int]]
+
+_IMAGES_FOR_STATISTICS = 1000
+
+
+class _ImageFiles(BatchedSplit):
+    """Images are decoded when a batch needs them, so the folder may be larger than memory."""
+
+    def __init__(self, examples: Examples, size: int, levels: Levels, augment: bool = False) -> None:
+        self.examples, self.size, self.levels, self.augment = examples, size, levels, augment
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        paths, labels = zip(*(self.examples[at] for at in indices.tolist()), strict=True)
+        return self.levels(_squares(paths, self.size, self.augment)), torch.tensor(labels)
+
+
+def _squares(paths: Sequence[Path], size: int, augment: bool = False) -> Tensor:
+    from torchvision import transforms
+
+    if augment:
+        steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+    else:
+        steps = [transforms.Resize(size), transforms.CenterCrop(size)]
+    to_square = transforms.Compose([*steps, transforms.PILToTensor()])
+    return torch.stack([to_square(read_image(path)) for path in paths])
+
+
+@register("data", "image_folder")
+def image_folder(
+    root: str,
+    size: int = 224,
+    val_share: float | None = None,
+    test_share: float | None = None,
+    limit: int | None = None,
+    normalize: bool = True,
+    augment: bool = True,
+    verify: bool = True,
+) -> Data:
+    """Images in ROOT/CLASS, or in ROOT/SPLIT/CLASS. A split that has no folder is held out of train.
+
+    Args:
+        size: The side of the square that each image becomes.
+        augment: Train on random crops, mirrored half the time, rather than on the centre.
+        verify: Decode every image first, so that a damaged one cannot end the run hours later.
+    """
+    check_whole("size", size, 1)
+    folder = Path(root).expanduser().absolute()
+    if not folder.is_dir():
+        raise SettingError(f"root={root} is not a folder (looked for {folder}).")
+    found = find_splits(folder)
+    classes = tuple(found["train"])
+    if len(classes) < 2:
+        raise SettingError(
+            f"root={root} has only the class '{classes[0]}'. If that holds the classes, point root at it."
+        )
+    splits = {split: _labelled(images, classes) for split, images in found.items()}
+    shares = shares_to_hold_out(splits, val_share, test_share)
+    whole = splits["train"]
+    kept, *held = hold_out(len(whole), *shares.values())
+    for split, indices in zip(("train", *shares), (limited(kept, limit), *held), strict=True):
+        splits[split] = [whole[at] for at in indices.tolist()]
+    if verify:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(lambda example: read_image(example[0]).size, (e for part in splits.values() for e in part)))
+    sample = [path for path, _ in splits["train"][:_IMAGES_FOR_STATISTICS]]
+    levels = Levels(_squares(sample, size) if normalize and sample else None)
+    return Data(
+        train=_ImageFiles(splits["train"], size, levels, augment),
+        val=_ImageFiles(splits["val"], size, levels),
+        test=_ImageFiles(splits["test"], size, levels),
+        num_classes=len(classes),
+        classes=classes,
+    )
+
+
+def _labelled(images: Classes, classes: Sequence[str]) -> Examples:
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    for name, paths in images.items():
+        if name.casefold() not in numbers:
+            raise SettingError(f"{paths[0]} is of the class '{name}', which the train folder lacks.")
+    return [(path, numbers[name.casefold()]) for name, paths in images.items() for path in paths]

@@ -1,0 +1,91 @@
+"""Small classifiers. Their layers have plain names, for rules to match."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from qgrad.errors import SettingError, check_number, check_whole
+from qgrad.registry import register
+from qgrad.tasks.models.inputs import check_images, check_numbers
+
+_Layer = Callable[..., nn.Module]
+
+
+@register("model", "mlp")
+def mlp(
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    hidden: Sequence[int] = (256, 256),
+    dropout: float = 0.0,
+    vocabulary: int | None = None,
+) -> nn.Module:
+    """Linear layers fc1, fc2, ... of the `hidden` widths with ReLU, then the head fc."""
+    check_numbers("mlp", vocabulary)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    features = math.prod(input_shape)
+    for number, width in enumerate(hidden, 1):
+        check_whole("hidden", width, 1)
+        layers[f"fc{number}"] = nn.Linear(features, width)
+        layers[f"relu{number}"] = nn.ReLU()
+        features = width
+    return nn.Sequential(layers | _head(features, num_classes, dropout))
+
+
+@register("model", "cnn")
+def cnn(
+    input_shape: tuple[int, ...], num_classes: int, channels: Sequence[int] = (16, 32), dropout: float = 0.0
+) -> nn.Module:
+    """Per entry of `channels` a 3x3 convolution, BatchNorm, ReLU and pooling (conv1, bn1, ...), then the head fc."""
+    check_images("cnn", input_shape)
+    layers, shape = _stages(input_shape, channels, 3, nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d)
+    layers["flatten"] = nn.Flatten()
+    return nn.Sequential(layers | _head(math.prod(shape), num_classes, dropout))
+
+
+@register("model", "cnn1d")
+def cnn1d(
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    channels: Sequence[int] = (32, 64),
+    kernel_size: int = 5,
+    dropout: float = 0.0,
+    vocabulary: int | None = None,
+) -> nn.Module:
+    """`cnn` for signals of shape (channels, time)."""
+    check_numbers("cnn1d", vocabulary)
+    if len(input_shape) != 2:
+        raise SettingError(
+            f"cnn1d takes signals of shape (channels, time), as from data=arrays with data.window, but the data has "
+            f"inputs of shape {input_shape}."
+        )
+    check_whole("kernel_size", kernel_size, 1)
+    if kernel_size % 2 == 0:
+        raise SettingError(f"kernel_size={kernel_size} must be odd.")
+    layers, shape = _stages(input_shape, channels, kernel_size, nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d)
+    layers["flatten"] = nn.Flatten()
+    return nn.Sequential(layers | _head(math.prod(shape), num_classes, dropout))
+
+
+def _stages(
+    input_shape: tuple[int, ...], channels: Sequence[int], size: int, conv: _Layer, norm: _Layer, pool: _Layer
+) -> tuple[OrderedDict[str, nn.Module], tuple[int, ...]]:
+    """The layers, and the shape of their output."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    features, *extent = input_shape
+    for number, count in enumerate(channels, 1):
+        check_whole("channels", count, 1)
+        layers[f"conv{number}"] = conv(features, count, size, padding=size // 2, bias=False)
+        layers[f"bn{number}"] = norm(count)
+        layers[f"relu{number}"] = nn.ReLU()
+        layers[f"pool{number}"] = pool(2, ceil_mode=True)
+        features, extent = count, [math.ceil(length / 2) for length in extent]
+    return layers, (features, *extent)
+
+
+def _head(features: int, num_classes: int, dropout: float) -> OrderedDict[str, nn.Module]:
+    check_number("dropout", dropout, 0, 1)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(dropout=nn.Dropout(dropout)) if dropout else OrderedDict()
+    layers["fc"] = nn.Linear(features, num_classes)
+    return layers

@@ -1,0 +1,81 @@
+"""Reads CIFAR's files: the Python or the binary version, unpacked or in its archive."""
+
+import io
+import pickle
+import tarfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qgrad.errors import SettingError
+from qgrad.tasks.readers.decoding import read_bytes
+
+_SHAPE, _PIXELS = (3, 32, 32), 3 * 32 * 32
+_ARRAY_PARTS = {"_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"}
+
+
+def find_files(root: Path, names: Sequence[str], classes: int) -> dict[str, bytes] | None:
+    """The content of each of `names` by the place where it was found, or None if no place has them all."""
+    near = [path for path in sorted(root.glob("*")) if path.name.lower().startswith(f"cifar-{classes}-")]
+    folders = [root, *near, *(inner for path in near if path.is_dir() for inner in sorted(path.glob("cifar-*")))]
+    for folder in folders:
+        for suffix in ("", ".bin"):
+            paths = [folder / f"{name}{suffix}" for name in names]
+            if all(path.is_file() for path in paths):
+                return {str(path): read_bytes(path) for path in paths}
+    archives = [root] if root.is_file() else [path for path in near if path.name.endswith((".tar", ".gz", ".tgz"))]
+    return next(filter(None, (_unpack(archive, names) for archive in archives)), None)
+
+
+def _unpack(archive: Path, names: Sequence[str]) -> dict[str, bytes] | None:
+    found = {}
+    try:
+        with tarfile.open(archive) as members:
+            for member in members:
+                name = PurePosixPath(member.name).name.removesuffix(".bin")
+                if name in names and member.isfile() and (file := members.extractfile(member)):
+                    found[name] = f"{archive}/{member.name}", file.read()
+    except (OSError, EOFError, tarfile.TarError, zlib.error):
+        raise SettingError(f"{archive} is damaged, or is not a tar archive. Fetch it again.") from None
+    return dict(found[name] for name in names) if len(found) == len(names) else None
+
+
+def read_examples(place: str, content: bytes, classes: int) -> tuple[Tensor, Tensor]:
+    """The images, as bytes of shape (count, 3, 32, 32), and the labels in one file."""
+    try:
+        pixels, labels = (_from_records if place.endswith(".bin") else _from_pickle)(content, classes)
+        if pixels.dtype != np.uint8 or pixels.shape != (len(labels), _PIXELS):
+            raise ValueError(f"{len(labels)} labels for {pixels.dtype} values of shape {pixels.shape}")
+        if not 0 <= labels.min() <= labels.max() < classes:
+            raise ValueError(f"its labels go from {labels.min()} to {labels.max()}")
+    except (pickle.UnpicklingError, EOFError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SettingError(f"{place} is damaged, or is not of CIFAR-{classes} ({error}). Fetch it again.") from None
+    return torch.tensor(pixels).reshape(-1, *_SHAPE), torch.tensor(labels, dtype=torch.int64)
+
+
+def _from_records(content: bytes, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    lead = 1 if classes == 10 else 2  # CIFAR-100 has a coarse label before the fine one
+    records = np.frombuffer(content, np.uint8).reshape(-1, lead + _PIXELS)
+    return records[:, lead:], records[:, lead - 1]
+
+
+def _from_pickle(content: bytes, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    loaded = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
+    entries = {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
+    return entries["data"], np.asarray(entries["labels" if classes == 10 else "fine_labels"])
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Builds arrays and nothing else, so a file from a mirror cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy.core", "numpy._core")
+        is_array = module in ("numpy", "numpy._core.multiarray", "numpy._core.numeric") and name in _ARRAY_PARTS
+        if not is_array and (module, name) != ("_codecs", "encode"):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)

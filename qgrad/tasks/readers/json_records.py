@@ -1,0 +1,61 @@
+"""Reads JSON Lines, or a JSON list of the same objects."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from qgrad.errors import SettingError, choices
+from qgrad.tasks.readers.table import Table, key_of
+
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1e]*")
+
+
+def is_json(path: Path, text: str) -> bool:
+    """By the name, or by the content."""
+    named = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes[-2:]}
+    return bool(named or re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
+def read_records(path: Path, text: str, wanted: Sequence[str], whole: bool) -> Table:
+    """The `wanted` fields of each object, or if `whole` all those that any object has, in alphabetical order."""
+    objects = list(_objects(path, text))
+    fields = (
+        sorted({key for _, pairs in objects for key, _ in pairs}, key=lambda key: (key_of(key), key)) if whole else []
+    )
+    names = list({key_of(name): name for name in dict.fromkeys([*fields, *wanted])}.values())
+    rows = [[_field(f"{path}, line {line}", pairs, name) for name in names] for line, pairs in objects]
+    return Table(path, names, rows, [line for line, _ in objects], None)
+
+
+def _objects(path: Path, text: str) -> Iterator[tuple[int, tuple[tuple[str, Any], ...]]]:
+    # Pairs, so that a key that comes twice is noticed.
+    decoder, start, end, line = json.JSONDecoder(object_pairs_hook=tuple, strict=False), 0, 0, 1
+    while (at := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, at), at
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise SettingError(
+                f"{path}, line {line}: what begins here is not JSON ({error.msg}: line {error.lineno}, column "
+                f"{error.colno})."
+            ) from None
+        if not isinstance(value, tuple):
+            raise SettingError(f'{path}, line {line} must be an object, such as {{"text": "Fine.", "label": 1}}.')
+        yield line, value
+
+
+def _field(place: str, pairs: Sequence[tuple[str, Any]], name: str) -> str:
+    found = [value for key, value in pairs if key == name]
+    found = found or [value for key, value in pairs if key_of(key) == key_of(name)]
+    if not found:
+        raise SettingError(f"{place} has no field '{name}'. {choices(name, (key for key, _ in pairs))}")
+    if len(found) > 1 or isinstance(found[0], tuple | list):
+        raise SettingError(f"{place} has several values for '{name}', where one is needed.")
+    value = found[0]
+    if isinstance(value, str):
+        # Escapes hide from `read_text` both decomposed accents and half an emoji, which no tokenizer takes.
+        return unicodedata.normalize("NFC", value.encode(errors="replace").decode()).replace("\r\n", "\n")
+    return "" if value is None else json.dumps(value)

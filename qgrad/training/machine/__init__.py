@@ -1,0 +1,1 @@
+"""The machine under a run: devices, ranks, generators, memory and signals."""

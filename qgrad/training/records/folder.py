@@ -1,0 +1,236 @@
+"""A run's folder: whose it is, how far that run came, and its own record of the figures."""
+
+import json
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+import yaml
+
+from qgrad.common.files import replacing
+from qgrad.errors import SettingError, within
+from qgrad.kernels.backends import backend
+from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
+from qgrad.training.machine import ranks
+from qgrad.training.machine.devices import card_name
+from qgrad.training.records.checkpoints import checkpoints_in, load_checkpoint
+from qgrad.training.records.logs import Logger, Row, Run
+
+# What may also differ when a run is continued in a new folder.
+_LENGTH = ("trainer.epochs", "trainer.max_steps")
+_FREE = tuple(
+    f"trainer.{name}"
+    for name in (
+        *("resume", "measure_every", "validate_every", "save_packed", "export_integers"),
+        *("device", "threads", "deterministic"),
+    )
+)
+
+
+def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The summary, if the run in `folder` has come to its end. Raises if the folder is another config's."""
+    if not (folder / "config.yaml").exists():
+        return None
+    summary = _read(folder / "summary.json") if (folder / "summary.json").exists() else {}
+    if summary.get("status") == "failed" and not summary.get("step") and not checkpoints_in(folder):
+        return None  # it never began, so there is nothing to lose
+    if changes := _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
+        raise SettingError(
+            f"{folder} holds a run with another config, and is left as it is: {changes}. Choose another "
+            "hydra.run.dir or hydra.sweep.dir."
+        )
+    return summary if summary.get("status") in ("finished", "diverged") else None
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other processes out of `folder`. The system frees it when this one dies."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        with suppress(NotImplementedError):  # some cluster file systems have no locks
+            lock.acquire()
+    except filelock.Timeout:
+        raise SettingError(f"Another process is running in {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class FolderLogger(Logger):
+    """Writes config.yaml, run.json, metrics.jsonl, sites.jsonl and summary.json, or goes on with them.
+
+    Attributes:
+        earlier: The rows up to the checkpoint that the run goes on from.
+    """
+
+    def __init__(self, run: Run, resume: str | None = None, device: torch.device | None = None) -> None:
+        self._folder = folder = run.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / "config.yaml").exists():
+            taken = [*checkpoints_in(folder), *(folder / name for name in ("metrics.jsonl", "model.pt"))]
+            if found := [path.name for path in taken if path.exists()]:
+                raise SettingError(f"{folder} has a {found[0]} but no config.yaml. Choose another folder.")
+        source = folder
+        if resume is not None and not (checkpoints_in(folder) and (folder / "run.json").exists()):
+            source = Path(resume).expanduser()
+            with within("trainer.resume"):
+                _check_source(source, run.config)
+        files = checkpoints_in(source)
+        self.step = load_checkpoint(files[-1], lazily=True)["step"] if files else 0
+        self.earlier = _rows_until(source / "metrics.jsonl", self.step)
+        if files:
+            _check_machine(_read(source / "run.json"), device)
+
+        for draft in folder.glob(".*.tmp"):  # a killed process leaves them
+            draft.unlink()
+        if source != folder or not files:
+            _write(folder / "config.yaml", yaml.safe_dump(run.config, sort_keys=False))
+        _write(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.earlier))
+        if source != folder:
+            for file in [*files, *source.glob("model_*.pt")]:
+                with replacing(folder / file.name) as draft:
+                    shutil.copyfile(file, draft)
+        if source != folder or not files:  # last, since it marks a copy as complete
+            record = {"format_version": FORMAT_VERSION, "id": run.id, "name": run.name, "group": run.group}
+            _write(folder / "run.json", json.dumps(record | _machine(device), indent=2) + "\n")
+        self._write_summary({"status": "interrupted"})  # what a killed process leaves behind
+        self._metrics = (folder / "metrics.jsonl").open("ab", buffering=0)
+
+    def log(self, row: Row) -> None:
+        line = (json.dumps(row) + "\n").encode()
+        with _writing(self._folder / "metrics.jsonl"):
+            while line:
+                line = line[self._metrics.write(line) :]
+
+    def flush(self) -> None:
+        with _writing(self._folder / "metrics.jsonl"):
+            os.fsync(self._metrics.fileno())
+
+    def finish(self, summary: Row, sites: list[dict[str, Any]]) -> None:
+        self._metrics.close()
+        _write(self._folder / "sites.jsonl", "".join(json.dumps(row) + "\n" for row in sites))
+        self._write_summary(summary)
+
+    def _write_summary(self, summary: Row) -> None:
+        _write(
+            self._folder / "summary.json", json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n"
+        )
+
+
+def run_id(folder: Path, config: Mapping[str, Any]) -> str:
+    """The id of the run that has begun in `folder` with this config, or a new one."""
+    if (folder / "run.json").exists() and not _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
+        return _read(folder / "run.json")["id"]
+    return secrets.token_hex(6)
+
+
+def _check_source(source: Path, config: Mapping[str, Any]) -> None:
+    files = checkpoints_in(source)
+    if not files:
+        raise SettingError(f"{source} is not a run folder with a checkpoint.pt.")
+    # A later phase rests on where the first one ended.
+    free = (*INCIDENTAL, *_FREE, *(_LENGTH if len(files) == 1 else ()))
+    if changes := _differences(_read(source / "config.yaml"), config, free):
+        raise SettingError(
+            f"The run in {source} has another config: {changes}. Repeat its overrides; to take only its weights, "
+            f"use method.checkpoint={source}."
+        )
+
+
+def _machine(device: torch.device | None) -> dict[str, Any]:
+    """A job that could not be built has no device."""
+    return {
+        "ranks": ranks.count(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "device": None if device is None else str(device),
+        "device_name": None if device is None else card_name(device),
+        "backend": None if device is None else backend(device),
+    }
+
+
+def _check_machine(record: Mapping[str, Any], device: torch.device | None) -> None:
+    now = _machine(device)
+    if record["ranks"] != now["ranks"]:
+        raise SettingError(f"The run began on {record['ranks']} ranks, and cannot go on with {now['ranks']}.")
+    pairs = {key: (record[key], now[key]) for key in ("threads", "torch")}
+    if record.get("device") and now["device"]:  # older files do not say
+        # Another card of the same model computes the same, whatever its index.
+        kinds = [machine["device_name"] or machine["device"].partition(":")[0] for machine in (record, now)]
+        pairs["device"] = kinds[0], kinds[1]
+    for key, (before, after) in pairs.items():
+        if before != after:
+            warnings.warn(
+                f"The run began with {key} {before} and goes on with {after}, so its last bits may differ "
+                "from an unbroken run's.",
+                stacklevel=1,
+            )
+
+
+def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
+    """Later rows will be made again, and the last may be torn."""
+    rows: list[dict[str, Any]] = []
+    lines = path.read_bytes().splitlines() if step and path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            if number == len(lines):
+                break
+            raise SettingError(f"{path}, line {number} is damaged. Mend or remove that line.") from None
+        if row["step"] > step:
+            break
+        rows.append(row)
+    return rows
+
+
+def _flattened(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, Mapping):
+        yield key, node
+        return
+    if key in ("policy.rules", "updates.groups"):  # the first match wins
+        yield f"the order of {key}", list(node)
+    for name, child in node.items():
+        yield from _flattened(child, f"{key}.{name}".lstrip("."))
+
+
+def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], ignored: tuple[str, ...]) -> str:
+    as_stored = yaml.safe_load(yaml.safe_dump(dict(given), sort_keys=False))
+    old, new = (dict(_flattened(with_defaults(config))) for config in (stored, as_stored))
+    keys = [key for key in old | new if key not in ignored and key.partition(".")[0] not in ignored]
+    changed = [key for key in keys if old.get(key, "unset") != new.get(key, "unset")]
+    shown = [f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here" for key in changed[:4]]
+    return "; ".join(shown) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise SettingError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise SettingError(f"{path} is not a file of a qgrad run.")
+    if content.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise SettingError(f"{path} has format version {content['format_version']}. Upgrade qgrad to read it.")
+    return content
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _write(path: Path, text: str) -> None:
+    with _writing(path), replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,148 @@
+"""Logs a run to Weights & Biases: online if the user has credentials, else offline and silent on the network."""
+
+import json
+import os
+import shlex
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qgrad.errors import SettingError, check_choice, check_number
+from qgrad.registry import register
+from qgrad.run_format import FORMAT_VERSION, with_order
+from qgrad.training.records.logs import Logger, Row, Run
+
+_MODES = ("auto", "online", "offline")
+# The system monitor and the machine probe may ask a cloud's metadata service.
+_NO_PROBES = {"x_disable_stats": True, "x_disable_machine_info": True}
+_OFFLINE: dict[str, Any] = {"silent": True, "x_disable_viewer": True, **_NO_PROBES}
+
+
+@register("logger", "wandb")
+class WandbLogger(Logger):
+    """One W&B run.
+
+    Args:
+        project: By default WANDB_PROJECT, or else "qgrad".
+        name: By default the job's overrides.
+        group: By default WANDB_RUN_GROUP, or else the sweep's folder.
+        mode: online, offline, or auto: WANDB_MODE if set, else online if there are credentials and W&B answers.
+        timeout: The seconds to wait for W&B at the start and at the end. What is not uploaded can be synced later.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: str = "auto",
+        timeout: float = 90.0,
+    ) -> None:
+        check_number("timeout", timeout, ends="()")
+        check_choice("mode", mode, _MODES)
+        # wandb reads this as it is imported, which is before we can know whether the run is online.
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        def start(resolved: Any) -> Any:
+            offline = resolved in ("offline", "dryrun", "disabled")
+            settings = _OFFLINE if offline else _online_settings(timeout)
+            return wandb.init(
+                id=run.id,
+                resume=None if offline else "allow",
+                project=project or os.environ.get("WANDB_PROJECT") or "qgrad",
+                entity=entity,
+                name=name or run.name,
+                group=group or os.environ.get("WANDB_RUN_GROUP") or run.group,
+                tags=tags,
+                config=with_order(run.config),
+                dir=run.folder,
+                mode=resolved,
+                reinit="create_new",  # by default a sweep's next job would get the previous job's run
+                settings=wandb.Settings(console="off", init_timeout=timeout, **settings),
+            )
+
+        try:
+            try:
+                self._run = start(_resolve_mode(mode))
+            except wandb.errors.CommError as error:
+                wandb.teardown()  # or the failed attempt would keep hold of the run's id
+                if mode != "auto" or isinstance(error, wandb.errors.AuthenticationError):
+                    raise
+                warnings.warn(f"W&B cannot be reached, so this run is logged offline. ({error})", stacklevel=1)
+                self._run = start("offline")
+        except wandb.Error as error:
+            raise SettingError(f"W&B did not start: {error}\nTo go on without it, pass logger.mode=offline.") from None
+        self._next_step = self._run.step if self._run.resumed else 0  # a resumed run has the rows before it
+        self._logged: set[str] = set()
+        flags = [] if self._run.offline else ["--no-skip-online"]
+        self._sync = shlex.join(["wandb", "sync", *flags, str(Path(self._run.dir).parent)])
+        if self._run.resumed:  # how the earlier attempt ended no longer holds
+            self._forget(key for key in self._run.summary.keys() if not key.startswith("_"))  # noqa: SIM118
+        self._run.summary["format_version"] = FORMAT_VERSION
+        if self._run.offline and not self._run.disabled:
+            print(f"W&B is offline. To upload this run later: {self._sync}")
+
+    def log(self, row: Row) -> None:
+        if row["step"] >= self._next_step:
+            self._logged.update(row)
+            self._run.log(dict(row), step=row["step"], commit=True)
+
+    def finish(self, summary: Row, sites: list[dict[str, Any]]) -> None:
+        import wandb
+
+        try:
+            self._forget(self._logged.difference(summary))  # W&B adds each key's last value to the summary
+            self._run.summary.update(dict(summary))
+            file = Path(self._run.dir, "sites.jsonl")
+            if not self._run.disabled:
+                file.write_text("".join(json.dumps(row) + "\n" for row in sites), encoding="utf-8")
+                self._run.save(file, base_path=file.parent, policy="end", glob=False)
+            if sites:
+                # For the browser. Unlike the file it needs W&B to answer now, and in the history it would take up a
+                # step that a resumed run may need.
+                with suppress(wandb.errors.CommError):
+                    self._run.summary["sites"] = wandb.Table(list(sites[0]), [list(row.values()) for row in sites])
+        finally:
+            try:
+                self._run.finish(exit_code=int(summary["status"] != "finished"))
+            except TimeoutError:
+                warnings.warn(f"W&B does not have the whole run. To upload the rest: {self._sync}", stacklevel=1)
+
+    def _forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            del self._run.summary[key]
+
+
+def _online_settings(timeout: float) -> dict[str, Any]:
+    probes = {name: off for name, off in _NO_PROBES.items() if f"WANDB_{name.upper()}" not in os.environ}
+    return {"quiet": True, "finish_timeout": timeout, "finish_timeout_raises": True, **probes}
+
+
+def _resolve_mode(mode: str) -> str:
+    import wandb
+
+    if mode == "offline":
+        return mode
+    if mode == "auto" and (chosen := _configured_mode()) != "online":
+        return chosen
+    if wandb.login(prompt=False, verify=False):
+        return "online"
+    if mode == "online":
+        raise SettingError("mode=online needs credentials. Run `wandb login`, or set WANDB_API_KEY.")
+    return "offline"
+
+
+def _configured_mode() -> str:
+    """The mode that WANDB_MODE or the command `wandb offline` has set."""
+    import wandb
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return str(settings.mode)

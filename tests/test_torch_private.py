@@ -1,0 +1,162 @@
+"""One test for each use of torch's private API. After an upgrade of torch, look here first."""
+
+import collections
+import copy
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from qgrad.common import torch_private as private
+
+
+def test_each_use_is_tested_here():
+    own = [name for name, thing in vars(private).items() if getattr(thing, "__module__", None) == private.__name__]
+    tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text(encoding="utf-8")))
+    assert {*own, *private.__all__} - tested <= {"Function"}
+
+
+def test_never_compiled():
+    inner = private.never_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x * 1), backend="eager")(torch.zeros(())) == 0
+
+
+def test_run_while_tracing():
+    calls = []
+
+    @private.run_while_tracing
+    def note():
+        calls.append(sys._getframe())
+
+    compiled = torch.compile(lambda x: (note(), x + 1)[1], backend="eager", fullgraph=True)
+    assert [compiled(torch.zeros(())) for _ in range(2)] == [1, 1] and len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_and_transforms():
+    seen = []
+
+    def look(x):
+        seen.append((private.is_jit_tracing(), private.is_transforming(), private.is_traced_tensor(x)))
+        return x + 1
+
+    x = torch.ones(2)
+    look(x)
+    torch.jit.trace(look, x, check_trace=False)
+    torch.vmap(look)(x)
+    make_fx(look, tracing_mode="fake")(x)
+    assert seen == [(False, False, False), (True, False, False), (False, True, False), (False, False, True)]
+
+
+def test_dispatch_modes():
+    with FlopCounterMode(display=False):
+        assert private.count_dispatch_modes() == 1
+    assert private.count_dispatch_modes() == 0
+
+
+def test_function_modes():
+    lower, upper = BaseTorchFunctionMode(), BaseTorchFunctionMode()
+    private.push_function_mode(lower)
+    with upper:
+        assert private.function_modes() == [lower, upper] and torch.overrides.has_torch_function((torch.ones(1),))
+        with private.without_function_modes():
+            assert not torch.overrides.has_torch_function((torch.ones(1),))
+        private.remove_function_mode(lower)
+        assert private.function_modes() == [upper]
+    assert private.count_function_modes() == 0
+
+
+def test_versions_and_bases():
+    x = torch.zeros(4)
+    before = private.version_of(x)
+    x[1:].add_(1)
+    assert private.version_of(x) > before and private.base_of(x[1:][1:]) is x is private.base_of(x)
+
+
+def test_tree_leaves():
+    assert private.tree_leaves(([1], collections.OrderedDict(a=(2, 3)))) == [1, 2, 3]
+
+
+def test_the_backward_pass():
+    x, events = torch.ones(1, requires_grad=True), []
+
+    def hook(_):
+        private.after_backward(lambda: events.append(x.grad is not None))
+        events.append(private.backward_task())
+
+    x.register_hook(hook)
+    x.sum().backward()
+    x.sum().backward()
+    assert private.backward_task() is None and events[1::2] == [True, True]
+    assert len({None, events[0], events[2]}) == 3
+
+
+def test_what_a_node_saves():
+    def pack(x):
+        return ["packed", x.detach()]
+
+    x, number = torch.ones(2, requires_grad=True), private.next_node_number()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1]):
+        assert private.active_pack_hook() is pack
+        node = x.pow(3).grad_fn
+    assert private.active_pack_hook() is None and private.number_of(node) == number
+    assert private.saved_names(node) == ["self"] and private.saved_by(node, "exponent") == 3
+    assert torch.equal(private.saved_by(node, "self"), x)
+    assert not private.SHOWS_SAVED_DATA or private.packed_by(node, "self")[0][0] == "packed"
+
+
+def test_is_joining(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        assert not private.is_joining(wrapper)
+        with Join([wrapper]):
+            assert private.is_joining(wrapper)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_unregister():
+    library = torch.library.Library("qgrad_test", "DEF")
+    library.define("nothing() -> ()")
+    assert hasattr(torch.ops.qgrad_test, "nothing")
+    private.unregister(library)
+    assert not hasattr(torch.ops.qgrad_test, "nothing")
+
+
+def test_the_stock_layers():
+    assert isinstance(nn.SyncBatchNorm(1), private.AnyBatchNorm) and not isinstance(
+        nn.GroupNorm(1, 1), private.AnyBatchNorm
+    )
+    assert isinstance(nn.ConvTranspose1d(1, 1, 1), private.AnyConvolution)
+    assert list(private.padding_of(nn.Conv2d(1, 1, (3, 4), padding="same"))) == [1, 2, 1, 1]
+
+
+class Listener:
+    def hear(self, *_):
+        pass
+
+
+def test_hooks_are_removed_from_a_copy():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(Listener().hear, always_call=True)
+    private.remove_hooks(twin := copy.deepcopy(module), Listener.hear)
+    assert (private.forward_hooks(twin, pre=True), private.forward_hooks(twin)) == ([print], [])
+    assert len(private.forward_hooks(module)) == 1
+
+
+def test_the_stack_shows_which_module_runs():
+    class Looking(nn.Module):
+        def forward(self):
+            return private.module_called_in(sys._getframe(1)), private.module_called_in(sys._getframe())
+
+    assert (module := Looking())() == (module, None)
