@@ -161,6 +161,11 @@ class Codec:
         return None
 
     @property
+    def tells_clipped(self) -> bool:
+        """Whether it defines `clipped`."""
+        return type(self).clipped is not Codec.clipped
+
+    @property
     def has_spacing(self) -> bool:
         """Whether it defines `spacing`."""
         return type(self).spacing is not Codec.spacing

@@ -1,10 +1,12 @@
 """Plain-text tables for the terminal."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 _LONGEST_UNFOLDED = 24
+_NUMBERED = re.compile(r"(\D*)(0|[1-9][0-9]*)")  # such as 3 or layer3
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -29,14 +31,15 @@ def _fold(rows: list[tuple[str, ...]], depth: int) -> list[tuple[str, ...]]:
     groups: dict[tuple[Any, ...], list[int]] = {}
     for at, (path, *rest) in enumerate(rows):
         parts = path.split(".")
-        if depth < len(parts) and parts[depth].isdecimal():
-            groups.setdefault((tuple(parts[:depth]), tuple(parts[depth + 1 :]), *rest), []).append(int(parts[depth]))
+        if depth < len(parts) and (found := _NUMBERED.fullmatch(parts[depth])):
+            before, after = ".".join([*parts[:depth], found[1]]), "".join(f".{part}" for part in parts[depth + 1 :])
+            groups.setdefault((before, after, *rest), []).append(int(found[2]))
         else:
             groups[None, at] = []
     folded = []
     for (before, after, *rest), numbers in groups.items():
         if numbers:
-            folded.append((".".join([*before, _spell(numbers), *after]), *rest))
+            folded.append((f"{before}{_spell(numbers)}{after}", *rest))
         else:
             folded.append(rows[after])
     return folded

@@ -64,12 +64,24 @@ class TestFormulas:
         torch.testing.assert_close(actual, g, rtol=0.03 * (kind == "ewgs"), atol=0)
 
 
+def test_trust_keeps_a_tie():
+    x = torch.tensor([1.1266729831695557, 0.18777883052825928, 0.18777884542942047])
+    assert gradient_of(Quantizer("int3", estimator="trust"), x, torch.ones(3))[1].tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_autograd_warns_of_nothing_in_a_pass_without_gradients():
+    with torch.no_grad():
+        assert Quantizer(Stepped(), estimator="autograd")(nn.Parameter(torch.tensor(0.3))) == 0.25
+
+
 def test_bad_estimators():
     for arguments, words in [
         (("int4", "trus"), r"trus.*trust"),
         (("int4", {"kind": "ewgs", "delt": 1}), r"delt.*delta"),
         ((None, "trust"), "needs a forward codec"),
         (("smaq", "trust"), "knows its steps"),
+        ((torch.round, "clipped"), "has no `clipped`"),
         (("int4", "autograd"), "codec of your own"),
     ]:
         with pytest.raises(SettingError, match=words):

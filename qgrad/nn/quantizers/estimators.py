@@ -29,7 +29,9 @@ def zero_clipped(gradient: Tensor, clipped: Tensor) -> Tensor:
 @register("estimator", "trust")
 def trust(gradient: Tensor, x: Tensor, coded: Tensor, step: Tensor) -> Tensor:
     """No gradient where the error exceeds half a step (QuEST; Panferov et al., 2025)."""
-    last_bits = 2 * torch.finfo(x.dtype).eps * coded.abs().to(step.dtype)  # or they would decide a tie
+    # Or the rounding of the scale, and that of the result to x's dtype, would decide a tie.
+    share = 4 * torch.finfo(step.dtype).eps + torch.finfo(x.dtype).eps / 2
+    last_bits = share * (coded.abs() + step / 2)
     return torch.where((x.to(step.dtype) - coded).abs() > step / 2 + last_bits, 0.0, gradient)
 
 
@@ -75,6 +77,8 @@ class Estimator:
             raise SettingError(f"estimator={self} needs a forward codec.")
         if codec is not None and {"step", "span"} & set(self.needs) and not codec.has_spacing:
             raise SettingError(f"estimator={self} needs a codec that knows its steps, and {codec} has no `spacing`.")
+        if codec is not None and self.function is zero_clipped and not codec.tells_clipped:
+            raise SettingError(f"estimator=clipped needs a codec that has a range, and {codec} has no `clipped`.")
         if codec is not None and self.differentiates_the_codec and not codec.is_differentiable:
             raise SettingError(
                 f"estimator=autograd is for a codec of your own, written in torch ops. {codec} runs in a kernel that "

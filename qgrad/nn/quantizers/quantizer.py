@@ -87,7 +87,7 @@ class Quantizer(nn.Module):
         self.estimator.check(values)
         warn_if_learnable(gradients, "in a backward codec")
         module = None if values is None else values.learnable_module
-        self._is_unexamined = values is not None and values.is_differentiable
+        self._is_unexamined = bool(values and values.is_differentiable and not self.estimator.differentiates_the_codec)
         self._modules.pop("codec_module", None)
         if self.estimator.differentiates_the_codec and module is not None:
             self.codec_module = module
