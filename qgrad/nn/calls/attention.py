@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,9 @@ def _probabilities(
     query: Tensor, key: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
 ) -> Tensor:
     wide = torch.promote_types(query.dtype, torch.float32)
-    scores = (query.to(wide) @ key.to(wide).mT) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    # Autocast would narrow the product again, and in float16 the unscaled scores overflow.
+    with nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False):
+        scores = (query.to(wide) @ key.to(wide).mT) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
         scores = scores.masked_fill(~scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if mask is None:

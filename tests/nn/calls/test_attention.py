@@ -64,3 +64,13 @@ def test_products_that_are_no_attention_are_refused():
     model = quantize_model(Attention(lambda q, k, v: q @ (k.mT @ v)), Rule(match="", attention="int4"))
     with pytest.raises(SettingError, match="ops=matmul"):
         model(*torch.randn(3, 1, 2, 5, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scores_stay_wide_under_autocast(dtype):
+    query, key, value = (torch.randn(3, 1, 2, 5, 64) / 8 + torch.tensor([40, 40, 0]).view(3, 1, 1, 1, 1)).to(dtype)
+    model = quantize_model(Attention(), Rule(match="", attention="fp32"))
+    with torch.autocast("cpu", dtype):
+        y = model(query, key, value)
+    expected = functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
+    torch.testing.assert_close(y.double(), expected, rtol=0, atol=5e-3)
