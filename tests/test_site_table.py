@@ -61,3 +61,14 @@ def test_bad_addresses_and_codecs_change_nothing():
     with pytest.raises(SettingError, match="backward"):
         table.set(("2", "output"), forward="int3", backward="in3")
     assert str(table["2", "output"].forward) == "int8"
+
+
+def test_a_first_pass_that_is_switched_off_is_in_float_and_is_not_surveyed():
+    shared, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = nn.Sequential(shared, shared)
+    expected = model(x)
+    qgrad.quantize_model(model, Rule(input="int2", per_call=True))
+    with SiteTable(model).switched_off():
+        assert torch.equal(model(x), expected)
+    model(x)
+    assert qgrad.coverage(model).float_operations == []

@@ -22,6 +22,8 @@ from qgrad.common.torch_private import (
 from qgrad.kernels import dispatch
 from qgrad.nn.calls.layer_calls import LayerCalls
 from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call
+from qgrad.nn.quantizers.families import families_of
+from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.quantizers.watchers import CallWatcher
 from qgrad.nn.rules.selection import layers_of
 
@@ -75,6 +77,9 @@ class FirstPass:
         if not is_compiling() and self.operations is None and dispatch.is_plain(torch.empty(0)):
             if self._survey is not None and not self._survey.close():  # an interrupt may have skipped `after`
                 return
+            self._survey = None
+            if any(part._is_off for part in (*quantizers_of(model), *families_of(model))):
+                return  # it would find everything in float
             self._survey = _Survey(model)
             self._survey.open()
 

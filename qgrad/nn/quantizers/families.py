@@ -92,6 +92,7 @@ class PerCall(SiteFamily):
 
     def of_call(self, number: int, device: torch.device | None) -> Quantizer:
         """The site of that call."""
+        number = 0 if self._is_off else number  # a site made now would be switched on
         return self.site(f"call{number}.{self.role}", self.templates[self.role], device)
 
     def _grow(self, role: str, template: Any, device: torch.device | None, is_loading: bool) -> Any:
