@@ -187,3 +187,12 @@ def test_the_manuals_files_run_and_resume_to_the_bit(cli, tmp_path, name, argume
         assert learned and all(alone[key] != early[key] for key in learned if "bias" not in key)
     else:
         assert not torch.equal(state("quantizer.estimator.sharpness=0", steps=4)[1]["fc.weight"], alone["fc.weight"])
+
+
+def test_the_input_may_change_in_place_afterwards():
+    quantizer, x, incoming = Quantizer("q2.2", estimator="ewgs"), torch.randn(9, requires_grad=True), torch.randn(9)
+    inner = x * 1
+    coded = quantizer(inner)
+    inner += 1  # as a residual sum does to its coded operand
+    coded.backward(incoming)
+    torch.testing.assert_close(x.grad, formula("ewgs", incoming, x.detach(), coded.detach(), -2, 1.75, 0.25))

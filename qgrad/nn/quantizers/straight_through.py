@@ -43,7 +43,7 @@ class Estimated(torch.autograd.Function):
             assert codec is not None
             # Detached, so that `compress_saved` keeps them exact; and copied, since an in-place op may follow.
             known = {
-                "x": x.detach(),
+                "x": x.detach().clone() if "x" in estimator.needs and not quantizer.is_parameter else x.detach(),
                 "coded": coded.clone() if "coded" in estimator.needs else None,
                 "clipped": clipped,
             }
