@@ -196,3 +196,14 @@ def test_the_input_may_change_in_place_afterwards():
     inner += 1  # as a residual sum does to its coded operand
     coded.backward(incoming)
     torch.testing.assert_close(x.grad, formula("ewgs", incoming, x.detach(), coded.detach(), -2, 1.75, 0.25))
+
+
+def test_examining_a_codec_draws_no_extra_random_bits():
+    def through_numpy(x):
+        return torch.from_numpy((x + torch.rand_like(x)).numpy() // 1)
+
+    quantizer, x = Quantizer(through_numpy), torch.randn(64, requires_grad=True)
+    torch.manual_seed(0)
+    expected = through_numpy(x.detach())
+    torch.manual_seed(0)
+    assert torch.equal(quantizer(x), expected)
