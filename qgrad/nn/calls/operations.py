@@ -116,6 +116,8 @@ class Call:
         """Blocks run along the axis that a product sums over, and otherwise along the features."""
         if self.operation == "matmul" and factor == 1 and x.dim() > 1:
             return -2, -1 if is_parameter else -2
+        if self.operation == "matmul" and factor == 0 and is_parameter and x.dim() > 1:
+            return -1, -2
         if self.operation in ("linear", "conv") and factor == 1 and is_parameter:
             return int(x.dim() > 1), 0
         is_last = self.operation in ("matmul", "linear", "einsum", "softmax", "log_softmax")

@@ -217,3 +217,11 @@ def test_per_call_under_a_checkpoint(reentrant):
     x = torch.randn(16, 4)
     checkpointed = build(lambda m, x: checkpoint(m.block, m.fc(x), use_reentrant=reentrant))
     torch.testing.assert_close(step(checkpointed, x), step(build(lambda m, x: m.block(m.fc(x))), x), rtol=0, atol=0)
+
+
+def test_the_channels_of_a_weight_on_the_left_are_its_outputs():
+    assert_same_pass(
+        Rule(match="", ops="matmul", weight="int3@channel"),
+        lambda m, x: m.fc.weight @ m.fc(x).mT,
+        lambda m, x: by_hand("int3@channel", axis=0)(m.fc.weight) @ m.fc(x).mT,
+    )
