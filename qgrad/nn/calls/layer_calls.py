@@ -22,7 +22,7 @@ from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
 CALLS = "calls"
 """The key of a layer's `quantizers` that holds its `LayerCalls`."""
 
-_ROLE = re.compile(r"(?:call\d+\.)?(relu6|[a-z_]+)_?\d+\.([a-z]+)(\d*)")
+_ROLE = re.compile(r"(?:call\d+\.)?(relu6(?=_)|[a-z_]+)_?\d+\.([a-z]+)(\d*)")
 
 
 class LayerCalls(SiteFamily):

@@ -225,3 +225,14 @@ def test_the_channels_of_a_weight_on_the_left_are_its_outputs():
         lambda m, x: m.fc.weight @ m.fc(x).mT,
         lambda m, x: by_hand("int3@channel", axis=0)(m.fc.weight) @ m.fc(x).mT,
     )
+
+
+def test_the_range_of_the_sixty_first_relu_loads():
+    def build():
+        model = Calls(lambda m, x: torch.stack([(at * x).relu() for at in range(1, 63)]))
+        return quantize_model(model, Rule(match="", ops="relu", output="uint4")).eval()
+
+    x = torch.randn(4, 4)
+    model, fresh = qgrad.calibrate(build(), [x]), build()
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(2 * x), model(2 * x))
