@@ -30,7 +30,7 @@ class LayerCalls(SiteFamily):
 
     Attributes:
         rules: The name of the rule that governs each operation, or attention.
-        fired: Those that an eager pass has met.
+        fired: Those of which an eager pass has coded something.
         is_attention: Whether the module's class says so, which lets products of three axes count as attention's.
         counts_calls: Whether each call of the module has its own sites.
     """
@@ -107,16 +107,19 @@ class Scope(CallWatcher):
         """The name of the call that begins, such as add0."""
         number = self.counts.get(operation, 0)
         self.counts[operation] = number + 1
+        self._refuse_inner_checkpoint()
+        return self._name(operation, number)
+
+    def _note_fired(self, operation: str) -> None:
         if not is_compiling():
             self.calls.fired.add(operation)
-            if self.began_with is not None and self.began_with[0] and self.began_with != _autograd_state():
-                self._refuse_inner_checkpoint()
-        return self._name(operation, number)
 
     def _name(self, operation: str, number: int) -> str:
         return f"{self.prefix}{operation}{'_' if operation == 'relu6' else ''}{number}"
 
     def _refuse_inner_checkpoint(self) -> None:
+        if is_compiling() or self.began_with is None or not self.began_with[0] or self.began_with == _autograd_state():
+            return
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not LayerCalls.run.__code__:
             if frame.f_code.co_filename == checkpoint.__file__:
@@ -130,6 +133,7 @@ class Scope(CallWatcher):
         template = self.calls.templates.get(f"{operation}.{role}")
         if template is None or not template.is_active:
             return x
+        self._note_fired(operation)
         return self.calls.site(f"{call}.{role}{index}", template, x.device)(x, axes)
 
     def _coders(self, call: str) -> attention.Coders:
@@ -150,6 +154,7 @@ class Scope(CallWatcher):
         if len(factors) != 2 or any(each.tensor.dim() < least or each.is_parameter for each in factors):
             return False
         if self.stage == 2:
+            self._refuse_inner_checkpoint()
             coders = self._coders(self._name("attention", self.counts["attention"] - 1))
             value = coders.code("value", factors[1].tensor)
             coded = coders.code("probs", factors[0].tensor), value
@@ -182,6 +187,7 @@ class Scope(CallWatcher):
         if template is None:
             result = unwatched(call.run)
         else:
+            self._note_fired(operation)
             matmuls = self.calls.site(f"{name}.matmuls", template, call.operands[0].tensor.device)
             result = unwatched(_multiply, call, matmuls, has_weight)
         values = result[0] if isinstance(result, tuple) else result  # beside a pool's indices

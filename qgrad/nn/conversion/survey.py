@@ -94,7 +94,8 @@ class FirstPass:
                 listed = ", ".join(f"'{rule}' ({operation})" for rule, operation in idle)
                 warnings.warn(
                     f"These rules met no such call in the first pass, so they quantize nothing: {listed}. A rule "
-                    "reaches the calls in the forward of the modules that it selects, not in their children's.",
+                    "reaches the calls in the forward of the modules that it selects, not in their children's; and "
+                    "its weight and bias reach only the operands that are parameters or a product's bias.",
                     stacklevel=1,
                 )
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from qgrad import Rule, SettingError, codec, quantize_model
 
@@ -74,3 +75,9 @@ def test_scores_stay_wide_under_autocast(dtype):
         y = model(query, key, value)
     expected = functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
     torch.testing.assert_close(y.double(), expected, rtol=0, atol=5e-3)
+
+
+def test_a_checkpoint_around_the_second_product_is_refused():
+    model = Attention(lambda q, k, v: checkpoint(torch.matmul, (q @ k.mT).softmax(-1), v, use_reentrant=True))
+    with pytest.raises(SettingError, match="Checkpoint a whole module"):
+        quantize_model(model, Rule(match="", attention="int4"))(*torch.randn(3, 1, 2, 5, 8, requires_grad=True))

@@ -236,3 +236,10 @@ def test_the_range_of_the_sixty_first_relu_loads():
     model, fresh = qgrad.calibrate(build(), [x]), build()
     fresh.load_state_dict(model.state_dict())
     assert torch.equal(fresh(2 * x), model(2 * x))
+
+
+@pytest.mark.parametrize("role", ["weight", "bias"])
+def test_a_rule_whose_calls_lack_its_role_is_reported(role):
+    model = quantize_model(Calls(lambda m, x: m.fc(x) + x), Rule(match="", ops="add", **{role: "int4"}))
+    with pytest.warns(UserWarning, match="quantize nothing"):
+        model(torch.randn(4))
