@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 from torch.utils import checkpoint
 
 from qgrad.common.torch_private import active_pack_hook
 from qgrad.errors import SettingError
 from qgrad.nn.calls import attention
-from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call, known_name
+from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, CASTS, PRODUCTS, Call, is_a_parameter, known_name
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.straight_through import Axes
 from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
@@ -50,7 +51,12 @@ class LayerCalls(SiteFamily):
         """Call `forward` with its calls coded. `number` is that of this call of the module, if it has `per_call`."""
         if self._is_off:
             return forward(*args, **kwargs)
-        with (scope := Scope(self, "" if number is None or not self.counts_calls else f"call{number}.")):
+        scope = Scope(self, "" if number is None or not self.counts_calls else f"call{number}.")
+        if not is_compiling() and any(name.endswith(".weight") for name in self.templates):
+            # torch.func.functional_call puts plain tensors in the place of parameters.
+            module = forward.__self__  # type: ignore[attr-defined]
+            scope.stand_ins += [each for each in module.parameters() if not isinstance(each, Parameter)]
+        with scope:
             result = forward(*args, **kwargs)
         scope.expect_stage(0)
         return result
@@ -79,13 +85,21 @@ class Scope(CallWatcher):
 
     Attention that is written out goes through three stages: 0 before the scores, 1 before their softmax, and 2 before
     the product with the values.
+
+    Attributes:
+        stand_ins: Tensors that count as parameters: those that a layer has coded, or the module has cast.
     """
 
     def __init__(self, calls: LayerCalls, prefix: str) -> None:
         super().__init__()
         self.calls, self.prefix, self.stage = calls, prefix, 0
         self.counts: dict[str, int] = {}
+        self.stand_ins: list[Tensor] = []
         self.began_with = None if is_compiling() else _autograd_state()
+
+    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+        if not self.depth and is_a_parameter(x, self.stand_ins):
+            self.stand_ins.append(coded)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rules = kwargs or {}, self.calls.rules
@@ -93,11 +107,15 @@ class Scope(CallWatcher):
         if name in ATTENTION and "attention" in rules:
             own = attention.scaled_dot_product if name == ATTENTION[0] else attention.multi_head
             return unwatched(own, self._coders(self._count("attention")), *args, **kwargs)
+        if name in CASTS and args and isinstance(args[0], Tensor) and is_a_parameter(args[0], self.stand_ins):
+            result = function(*args, **kwargs)
+            self.stand_ins += [result] if isinstance(result, Tensor) else []
+            return result
         operation = BY_FUNCTION_NAME.get(name)
         is_written_out = "attention" in rules and operation in ("matmul", "softmax")
         if operation not in rules and not is_written_out:
             return function(*args, **kwargs)
-        call = Call(function, name, args, kwargs)
+        call = Call(function, name, args, kwargs, self.stand_ins)
         is_attended = is_written_out and self._follow_attention(call)
         if operation in rules and call.operands:
             return self._code_call(call, self._count(call.operation))

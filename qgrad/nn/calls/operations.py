@@ -1,6 +1,6 @@
 """The operations that `ops` can name, however a model spells them, and what their operands are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ _SPELLINGS = {
 OPERATIONS = tuple(_SPELLINGS)
 PRODUCTS = ("matmul", "linear", "conv", "einsum")
 ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
 
 BY_FUNCTION_NAME = {
     name: operation
@@ -40,12 +41,22 @@ BY_FUNCTION_NAME = {
 }
 _IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 _KEYWORDS = ("input", "tensors", "other", "mat1", "batch1", "mat2", "batch2", "vec", "weight", "bias")
-_KNOWN = {name: name for name in (*BY_FUNCTION_NAME, *ATTENTION)}
+_KNOWN = {name: name for name in (*BY_FUNCTION_NAME, *ATTENTION, *CASTS)}
 
 
 def known_name(function: Callable[..., Any]) -> str:
     """Its name if rules can reach it, and otherwise empty. The compiler takes a table's entry for a plain string."""
     return _KNOWN.get(getattr(function, "__name__", ""), "")
+
+
+def is_among(x: object, tensors: Sequence[Tensor]) -> bool:
+    """Whether `x` is one of `tensors` itself."""
+    return any(x is each for each in tensors)
+
+
+def is_a_parameter(x: Tensor, stand_ins: Sequence[Tensor] = ()) -> bool:
+    """Whether `x` is a parameter, one of `stand_ins`, or a view of either, such as `weight.T`."""
+    return any(isinstance(each, nn.Parameter) or is_among(each, stand_ins) for each in (x, base_of(x)))
 
 
 class Operand(NamedTuple):
@@ -58,17 +69,20 @@ class Operand(NamedTuple):
     tensor: Tensor
     place: tuple[int | str, int | None]
     is_bias: bool
-
-    @property
-    def is_parameter(self) -> bool:
-        """Whether it is a parameter or a view of one, such as `weight.T`."""
-        return isinstance(self.tensor, nn.Parameter) or isinstance(base_of(self.tensor), nn.Parameter)
+    is_parameter: bool
 
 
 class Call:
     """One call of a function, whose operands can be exchanged."""
 
-    def __init__(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        args: Any,
+        kwargs: dict[str, Any],
+        stand_ins: Sequence[Tensor] = (),
+    ) -> None:
         self.function, self.name, self.operation = function, name, BY_FUNCTION_NAME[name]
         self.args, self.kwargs = list(args), dict(kwargs)
         found = [(x, place) for x, place in self._tensors() if x.is_floating_point()]
@@ -76,7 +90,7 @@ class Call:
             found.reverse()
         bias: tuple[int | str, ...] = (2, "bias") if self.operation in ("linear", "conv") else ()
         bias = (0, "input") if name.startswith(("addmm", "baddbmm")) else bias
-        self.operands = [Operand(x, place, place[0] in bias) for x, place in found]
+        self.operands = [Operand(x, place, place[0] in bias, is_a_parameter(x, stand_ins)) for x, place in found]
 
     def _tensors(self) -> Iterator[tuple[Tensor, tuple[int | str, int | None]]]:
         named = [(keyword, self.kwargs[keyword]) for keyword in _KEYWORDS if keyword in self.kwargs]

@@ -243,3 +243,29 @@ def test_a_rule_whose_calls_lack_its_role_is_reported(role):
     model = quantize_model(Calls(lambda m, x: m.fc(x) + x), Rule(match="", ops="add", **{role: "int4"}))
     with pytest.warns(UserWarning, match="quantize nothing"):
         model(torch.randn(4))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("weight", [None, "q4.3"])
+def test_a_weight_that_its_layer_has_coded_is_still_a_weight(weight, compiled):
+    layer, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    coded = by_hand("q4.5")(layer.weight)
+    expected = functional.linear(coarse(x), coded if weight is None else fine(coded))
+    call = Rule(match="0", ops="linear", input="q4.1", weight=weight)
+    model = quantize_model(nn.Sequential(layer), Policy({"call": call}, Rule(weight="q4.5")))
+    assert torch.equal((torch.compile(model, backend="eager") if compiled else model)(x), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_that_is_cast_is_still_a_weight(compiled):
+    model, x = Calls(lambda m, x: x @ m.fc.weight.to(x.dtype).T), torch.randn(3, 4).bfloat16()
+    quantize_model(model, Rule(match="", ops="matmul", input="q4.1", weight="q4.3"))
+    y = (torch.compile(model, backend="eager") if compiled else model)(x)
+    assert torch.equal(y, coarse(x) @ fine(model.fc.weight.bfloat16()).T)
+
+
+def test_a_weight_in_a_functional_call_is_still_a_weight():
+    model, x = Calls(lambda m, x: x @ m.fc.weight.T), torch.randn(3, 4)
+    quantize_model(model, Rule(match="", ops="matmul", input="q4.1", weight="q4.3"))
+    plain = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    assert torch.equal(torch.func.functional_call(model, plain, (x,)), coarse(x) @ fine(model.fc.weight).T)
