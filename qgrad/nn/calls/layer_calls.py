@@ -15,7 +15,16 @@ from torch.utils import checkpoint
 from qgrad.common.torch_private import active_pack_hook
 from qgrad.errors import SettingError
 from qgrad.nn.calls import attention
-from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, CASTS, PRODUCTS, Call, is_a_parameter, known_name
+from qgrad.nn.calls.operations import (
+    ATTENTION,
+    BY_FUNCTION_NAME,
+    CASTS,
+    PRODUCTS,
+    Call,
+    is_a_parameter,
+    is_among,
+    known_name,
+)
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.straight_through import Axes
 from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
@@ -88,6 +97,7 @@ class Scope(CallWatcher):
 
     Attributes:
         stand_ins: Tensors that count as parameters: those that a layer has coded, or the module has cast.
+        probabilities: In stage 2, the softmax's result and what has been made of it.
     """
 
     def __init__(self, calls: LayerCalls, prefix: str) -> None:
@@ -95,14 +105,24 @@ class Scope(CallWatcher):
         self.calls, self.prefix, self.stage = calls, prefix, 0
         self.counts: dict[str, int] = {}
         self.stand_ins: list[Tensor] = []
+        self.probabilities: list[Tensor] = []
         self.began_with = None if is_compiling() else _autograd_state()
 
     def saw_coding(self, x: Tensor, coded: Tensor) -> None:
         if not self.depth and is_a_parameter(x, self.stand_ins):
             self.stand_ins.append(coded)
+        if is_among(x, self.probabilities):
+            self.probabilities.append(coded)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rules = kwargs or {}, self.calls.rules
+        stage, result = self.stage, self._handle(function, args, kwargs or {})
+        if self.stage == 2 and isinstance(result, Tensor):  # noqa: SIM102
+            if stage == 1 or any(is_among(each, self.probabilities) for each in args):
+                self.probabilities.append(result)
+        return result
+
+    def _handle(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        rules = self.calls.rules
         name = "" if self.depth else known_name(function)
         if name in ATTENTION and "attention" in rules:
             own = attention.scaled_dot_product if name == ATTENTION[0] else attention.multi_head
@@ -166,6 +186,9 @@ class Scope(CallWatcher):
         """Code the factors of `call` if it is one of the two products of attention, and say whether it was."""
         factors = call.factors
         if call.operation == "softmax":
+            dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
+            if self.stage == 1 and factors and dim not in (None, -1, factors[0].tensor.dim() - 1):
+                self.expect_stage(0)  # the first factor was the key, if anything
             self.stage = 2 if self.stage else 0
             return False
         least = 3 if self.calls.is_attention else 4
@@ -174,8 +197,13 @@ class Scope(CallWatcher):
         if self.stage == 2:
             self._refuse_inner_checkpoint()
             coders = self._coders(self._name("attention", self.counts["attention"] - 1))
-            value = coders.code("value", factors[1].tensor)
-            coded = coders.code("probs", factors[0].tensor), value
+            left, right = factors[0].tensor, factors[1].tensor
+            if is_among(right, self.probabilities) and not is_among(left, self.probabilities):  # value.mT @ probs.mT
+                coded = coders.code("value", left.mT).mT, coders.code("probs", right.mT).mT
+            else:
+                value = coders.code("value", right)
+                coded = coders.code("probs", left), value
+            self.probabilities = []
         else:
             self.expect_stage(0)
             coders = self._coders(self._count("attention"))

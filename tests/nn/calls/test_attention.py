@@ -81,3 +81,19 @@ def test_a_checkpoint_around_the_second_product_is_refused():
     model = Attention(lambda q, k, v: checkpoint(torch.matmul, (q @ k.mT).softmax(-1), v, use_reentrant=True))
     with pytest.raises(SettingError, match="Checkpoint a whole module"):
         quantize_model(model, Rule(match="", attention="int4"))(*torch.randn(3, 1, 2, 5, 8, requires_grad=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_values_on_the_left_are_not_taken_for_probabilities(compiled):
+    query, key, value = torch.randn(3, 1, 2, 5, 8)
+    model = Attention(lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1).transpose(-2, -1))
+    quantize_model(model, Rule(match="", attention={"value": "int3@4", "probs": "uint4@5"}))
+    expected = codec("uint4@5")((query @ key.mT).softmax(-1)) @ codec("int3@4")(value)
+    y = (torch.compile(model, backend="eager") if compiled else model)(query, key, value)
+    torch.testing.assert_close(y.mT, expected)
+
+
+def test_a_key_on_the_left_is_not_taken_for_the_query():
+    model = quantize_model(Attention(lambda q, k, v: (k @ q.mT).softmax(-2).mT @ v), Rule(match="", attention="int4"))
+    with pytest.raises(SettingError, match="ops=matmul"):
+        model(*torch.randn(3, 1, 2, 5, 8))
