@@ -1,5 +1,7 @@
 """One table of all that a model and its optimizer code."""
 
+import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -67,12 +69,23 @@ class SiteTable(Mapping[Address, Site]):
         An optimizer's site has only a forward codec, which takes effect in the next step.
         """
         site, quantizer = self._find(address)
+        learns = False
+        if forward is not _SAME and quantizer is not None and quantizer.estimator.differentiates_the_codec:
+            forward = optional_codec(forward)
+            if forward is not None and forward is not site.forward and forward.learnable_module is not None:
+                # Each site learns its own, as under a rule.
+                learns, forward = bool(list(forward.learnable_module.parameters())), copy.deepcopy(forward)
         forward, backward = (
             site.forward if forward is _SAME else forward,
             site.backward if backward is _SAME else backward,
         )
         if quantizer is not None:
             quantizer._set_codecs(forward, backward)
+            if learns:
+                quantizer.to(next(self._model.parameters()).device).train(quantizer.training)
+                warnings.warn(
+                    "The codec's parameters are new. They train only once an optimizer holds them.", stacklevel=2
+                )
         elif (code := optional_codec(forward)) is None or backward is not None or self._optimizer is None:
             raise SettingError(f"'{site.path}' has one codec as {site.role}: give it as forward, with fp32 for none.")
         else:
