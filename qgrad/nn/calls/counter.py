@@ -36,6 +36,12 @@ class CallCounter:
         elif self.depth:
             self.starts[path] = None if path in self.starts else self.upcoming
         else:
+            if path and not is_compiling():
+                warnings.warn(
+                    f"'{path}' has per_call inside, but runs outside a call of its model, so the count starts afresh "
+                    "each time. Write model(x), not model.forward(x).",
+                    stacklevel=1,
+                )
             self.upcoming, self.calls, self.starts = 0, 0, {path: 0}
         self.depth += 1
 

@@ -269,3 +269,11 @@ def test_a_weight_in_a_functional_call_is_still_a_weight():
     quantize_model(model, Rule(match="", ops="matmul", input="q4.1", weight="q4.3"))
     plain = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     assert torch.equal(torch.func.functional_call(model, plain, (x,)), coarse(x) @ fine(model.fc.weight).T)
+
+
+def test_per_call_in_a_block_that_runs_outside_the_model_is_reported():
+    model = Calls(lambda m, x: m.block(m.block(x)))
+    model.block = Twice()
+    quantize_model(model, Rule(types="ReLU", output="uint4", per_call=True))
+    with pytest.warns(UserWarning, match="outside a call of its model"):
+        model.forward(torch.randn(4))
