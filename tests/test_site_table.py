@@ -61,3 +61,24 @@ def test_bad_addresses_and_codecs_change_nothing():
     with pytest.raises(SettingError, match="backward"):
         table.set(("2", "output"), forward="int3", backward="in3")
     assert str(table["2", "output"].forward) == "int8"
+
+
+def test_a_first_pass_that_is_switched_off_is_in_float_and_is_not_surveyed():
+    shared, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = nn.Sequential(shared, shared)
+    expected = model(x)
+    qgrad.quantize_model(model, Rule(input="int2", per_call=True))
+    with SiteTable(model).switched_off():
+        assert torch.equal(model(x), expected)
+    model(x)
+    assert qgrad.coverage(model).float_operations == []
+
+
+def test_each_site_gets_its_own_copy_of_a_learnable_codec():
+    model = qgrad.quantize_model(layers(), Rule(weight=qgrad.Quantizer(nn.PReLU(), estimator="autograd")))
+    table, learnable = SiteTable(model), nn.PReLU()
+    for address in list(table):
+        with pytest.warns(UserWarning, match="once an optimizer holds them"):
+            table.set(address, forward=learnable)
+    model(torch.randn(4, 8)).sum().backward()
+    assert len([x for x in model.parameters() if x.grad is not None]) == 6 and learnable.weight.grad is None

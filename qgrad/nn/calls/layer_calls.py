@@ -9,12 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 from torch.utils import checkpoint
 
 from qgrad.common.torch_private import active_pack_hook
 from qgrad.errors import SettingError
 from qgrad.nn.calls import attention
-from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call, known_name
+from qgrad.nn.calls.operations import (
+    ATTENTION,
+    BY_FUNCTION_NAME,
+    CASTS,
+    PRODUCTS,
+    Call,
+    is_a_parameter,
+    is_among,
+    known_name,
+)
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.straight_through import Axes
 from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
@@ -22,7 +32,7 @@ from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
 CALLS = "calls"
 """The key of a layer's `quantizers` that holds its `LayerCalls`."""
 
-_ROLE = re.compile(r"(?:call\d+\.)?(relu6|[a-z_]+)_?\d+\.([a-z]+)(\d*)")
+_ROLE = re.compile(r"(?:call\d+\.)?(relu6(?=_)|[a-z_]+)_?\d+\.([a-z]+)(\d*)")
 
 
 class LayerCalls(SiteFamily):
@@ -30,7 +40,7 @@ class LayerCalls(SiteFamily):
 
     Attributes:
         rules: The name of the rule that governs each operation, or attention.
-        fired: Those that an eager pass has met.
+        fired: Those of which an eager pass has coded something.
         is_attention: Whether the module's class says so, which lets products of three axes count as attention's.
         counts_calls: Whether each call of the module has its own sites.
     """
@@ -50,7 +60,12 @@ class LayerCalls(SiteFamily):
         """Call `forward` with its calls coded. `number` is that of this call of the module, if it has `per_call`."""
         if self._is_off:
             return forward(*args, **kwargs)
-        with (scope := Scope(self, "" if number is None or not self.counts_calls else f"call{number}.")):
+        scope = Scope(self, "" if number is None or not self.counts_calls else f"call{number}.")
+        if not is_compiling() and any(name.endswith(".weight") for name in self.templates):
+            # torch.func.functional_call puts plain tensors in the place of parameters.
+            module = forward.__self__  # type: ignore[attr-defined]
+            scope.stand_ins += [each for each in module.parameters() if not isinstance(each, Parameter)]
+        with scope:
             result = forward(*args, **kwargs)
         scope.expect_stage(0)
         return result
@@ -79,25 +94,48 @@ class Scope(CallWatcher):
 
     Attention that is written out goes through three stages: 0 before the scores, 1 before their softmax, and 2 before
     the product with the values.
+
+    Attributes:
+        stand_ins: Tensors that count as parameters: those that a layer has coded, or the module has cast.
+        probabilities: In stage 2, the softmax's result and what has been made of it.
     """
 
     def __init__(self, calls: LayerCalls, prefix: str) -> None:
         super().__init__()
         self.calls, self.prefix, self.stage = calls, prefix, 0
         self.counts: dict[str, int] = {}
+        self.stand_ins: list[Tensor] = []
+        self.probabilities: list[Tensor] = []
         self.began_with = None if is_compiling() else _autograd_state()
 
+    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+        if not self.depth and is_a_parameter(x, self.stand_ins):
+            self.stand_ins.append(coded)
+        if is_among(x, self.probabilities):
+            self.probabilities.append(coded)
+
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rules = kwargs or {}, self.calls.rules
+        stage, result = self.stage, self._handle(function, args, kwargs or {})
+        if self.stage == 2 and isinstance(result, Tensor):  # noqa: SIM102
+            if stage == 1 or any(is_among(each, self.probabilities) for each in args):
+                self.probabilities.append(result)
+        return result
+
+    def _handle(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        rules = self.calls.rules
         name = "" if self.depth else known_name(function)
         if name in ATTENTION and "attention" in rules:
             own = attention.scaled_dot_product if name == ATTENTION[0] else attention.multi_head
             return unwatched(own, self._coders(self._count("attention")), *args, **kwargs)
+        if name in CASTS and args and isinstance(args[0], Tensor) and is_a_parameter(args[0], self.stand_ins):
+            result = function(*args, **kwargs)
+            self.stand_ins += [result] if isinstance(result, Tensor) else []
+            return result
         operation = BY_FUNCTION_NAME.get(name)
         is_written_out = "attention" in rules and operation in ("matmul", "softmax")
         if operation not in rules and not is_written_out:
             return function(*args, **kwargs)
-        call = Call(function, name, args, kwargs)
+        call = Call(function, name, args, kwargs, self.stand_ins)
         is_attended = is_written_out and self._follow_attention(call)
         if operation in rules and call.operands:
             return self._code_call(call, self._count(call.operation))
@@ -107,16 +145,19 @@ class Scope(CallWatcher):
         """The name of the call that begins, such as add0."""
         number = self.counts.get(operation, 0)
         self.counts[operation] = number + 1
+        self._refuse_inner_checkpoint()
+        return self._name(operation, number)
+
+    def _note_fired(self, operation: str) -> None:
         if not is_compiling():
             self.calls.fired.add(operation)
-            if self.began_with is not None and self.began_with[0] and self.began_with != _autograd_state():
-                self._refuse_inner_checkpoint()
-        return self._name(operation, number)
 
     def _name(self, operation: str, number: int) -> str:
         return f"{self.prefix}{operation}{'_' if operation == 'relu6' else ''}{number}"
 
     def _refuse_inner_checkpoint(self) -> None:
+        if is_compiling() or self.began_with is None or not self.began_with[0] or self.began_with == _autograd_state():
+            return
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not LayerCalls.run.__code__:
             if frame.f_code.co_filename == checkpoint.__file__:
@@ -130,6 +171,7 @@ class Scope(CallWatcher):
         template = self.calls.templates.get(f"{operation}.{role}")
         if template is None or not template.is_active:
             return x
+        self._note_fired(operation)
         return self.calls.site(f"{call}.{role}{index}", template, x.device)(x, axes)
 
     def _coders(self, call: str) -> attention.Coders:
@@ -144,15 +186,24 @@ class Scope(CallWatcher):
         """Code the factors of `call` if it is one of the two products of attention, and say whether it was."""
         factors = call.factors
         if call.operation == "softmax":
+            dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
+            if self.stage == 1 and factors and dim not in (None, -1, factors[0].tensor.dim() - 1):
+                self.expect_stage(0)  # the first factor was the key, if anything
             self.stage = 2 if self.stage else 0
             return False
         least = 3 if self.calls.is_attention else 4
         if len(factors) != 2 or any(each.tensor.dim() < least or each.is_parameter for each in factors):
             return False
         if self.stage == 2:
+            self._refuse_inner_checkpoint()
             coders = self._coders(self._name("attention", self.counts["attention"] - 1))
-            value = coders.code("value", factors[1].tensor)
-            coded = coders.code("probs", factors[0].tensor), value
+            left, right = factors[0].tensor, factors[1].tensor
+            if is_among(right, self.probabilities) and not is_among(left, self.probabilities):  # value.mT @ probs.mT
+                coded = coders.code("value", left.mT).mT, coders.code("probs", right.mT).mT
+            else:
+                value = coders.code("value", right)
+                coded = coders.code("probs", left), value
+            self.probabilities = []
         else:
             self.expect_stage(0)
             coders = self._coders(self._count("attention"))
@@ -182,6 +233,7 @@ class Scope(CallWatcher):
         if template is None:
             result = unwatched(call.run)
         else:
+            self._note_fired(operation)
             matmuls = self.calls.site(f"{name}.matmuls", template, call.operands[0].tensor.device)
             result = unwatched(_multiply, call, matmuls, has_weight)
         values = result[0] if isinstance(result, tuple) else result  # beside a pool's indices

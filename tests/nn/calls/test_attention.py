@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from qgrad import Rule, SettingError, codec, quantize_model
 
@@ -62,5 +63,37 @@ def test_key_and_value_alone_are_a_coded_cache():
 
 def test_products_that_are_no_attention_are_refused():
     model = quantize_model(Attention(lambda q, k, v: q @ (k.mT @ v)), Rule(match="", attention="int4"))
+    with pytest.raises(SettingError, match="ops=matmul"):
+        model(*torch.randn(3, 1, 2, 5, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scores_stay_wide_under_autocast(dtype):
+    query, key, value = (torch.randn(3, 1, 2, 5, 64) / 8 + torch.tensor([40, 40, 0]).view(3, 1, 1, 1, 1)).to(dtype)
+    model = quantize_model(Attention(), Rule(match="", attention="fp32"))
+    with torch.autocast("cpu", dtype):
+        y = model(query, key, value)
+    expected = functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
+    torch.testing.assert_close(y.double(), expected, rtol=0, atol=5e-3)
+
+
+def test_a_checkpoint_around_the_second_product_is_refused():
+    model = Attention(lambda q, k, v: checkpoint(torch.matmul, (q @ k.mT).softmax(-1), v, use_reentrant=True))
+    with pytest.raises(SettingError, match="Checkpoint a whole module"):
+        quantize_model(model, Rule(match="", attention="int4"))(*torch.randn(3, 1, 2, 5, 8, requires_grad=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_values_on_the_left_are_not_taken_for_probabilities(compiled):
+    query, key, value = torch.randn(3, 1, 2, 5, 8)
+    model = Attention(lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1).transpose(-2, -1))
+    quantize_model(model, Rule(match="", attention={"value": "int3@4", "probs": "uint4@5"}))
+    expected = codec("uint4@5")((query @ key.mT).softmax(-1)) @ codec("int3@4")(value)
+    y = (torch.compile(model, backend="eager") if compiled else model)(query, key, value)
+    torch.testing.assert_close(y.mT, expected)
+
+
+def test_a_key_on_the_left_is_not_taken_for_the_query():
+    model = quantize_model(Attention(lambda q, k, v: (k @ q.mT).softmax(-2).mT @ v), Rule(match="", attention="int4"))
     with pytest.raises(SettingError, match="ops=matmul"):
         model(*torch.randn(3, 1, 2, 5, 8))

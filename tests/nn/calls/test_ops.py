@@ -217,3 +217,63 @@ def test_per_call_under_a_checkpoint(reentrant):
     x = torch.randn(16, 4)
     checkpointed = build(lambda m, x: checkpoint(m.block, m.fc(x), use_reentrant=reentrant))
     torch.testing.assert_close(step(checkpointed, x), step(build(lambda m, x: m.block(m.fc(x))), x), rtol=0, atol=0)
+
+
+def test_the_channels_of_a_weight_on_the_left_are_its_outputs():
+    assert_same_pass(
+        Rule(match="", ops="matmul", weight="int3@channel"),
+        lambda m, x: m.fc.weight @ m.fc(x).mT,
+        lambda m, x: by_hand("int3@channel", axis=0)(m.fc.weight) @ m.fc(x).mT,
+    )
+
+
+def test_the_range_of_the_sixty_first_relu_loads():
+    def build():
+        model = Calls(lambda m, x: torch.stack([(at * x).relu() for at in range(1, 63)]))
+        return quantize_model(model, Rule(match="", ops="relu", output="uint4")).eval()
+
+    x = torch.randn(4, 4)
+    model, fresh = qgrad.calibrate(build(), [x]), build()
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(2 * x), model(2 * x))
+
+
+@pytest.mark.parametrize("role", ["weight", "bias"])
+def test_a_rule_whose_calls_lack_its_role_is_reported(role):
+    model = quantize_model(Calls(lambda m, x: m.fc(x) + x), Rule(match="", ops="add", **{role: "int4"}))
+    with pytest.warns(UserWarning, match="quantize nothing"):
+        model(torch.randn(4))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("weight", [None, "q4.3"])
+def test_a_weight_that_its_layer_has_coded_is_still_a_weight(weight, compiled):
+    layer, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    coded = by_hand("q4.5")(layer.weight)
+    expected = functional.linear(coarse(x), coded if weight is None else fine(coded))
+    call = Rule(match="0", ops="linear", input="q4.1", weight=weight)
+    model = quantize_model(nn.Sequential(layer), Policy({"call": call}, Rule(weight="q4.5")))
+    assert torch.equal((torch.compile(model, backend="eager") if compiled else model)(x), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_that_is_cast_is_still_a_weight(compiled):
+    model, x = Calls(lambda m, x: x @ m.fc.weight.to(x.dtype).T), torch.randn(3, 4).bfloat16()
+    quantize_model(model, Rule(match="", ops="matmul", input="q4.1", weight="q4.3"))
+    y = (torch.compile(model, backend="eager") if compiled else model)(x)
+    assert torch.equal(y, coarse(x) @ fine(model.fc.weight.bfloat16()).T)
+
+
+def test_a_weight_in_a_functional_call_is_still_a_weight():
+    model, x = Calls(lambda m, x: x @ m.fc.weight.T), torch.randn(3, 4)
+    quantize_model(model, Rule(match="", ops="matmul", input="q4.1", weight="q4.3"))
+    plain = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    assert torch.equal(torch.func.functional_call(model, plain, (x,)), coarse(x) @ fine(model.fc.weight).T)
+
+
+def test_per_call_in_a_block_that_runs_outside_the_model_is_reported():
+    model = Calls(lambda m, x: m.block(m.block(x)))
+    model.block = Twice()
+    quantize_model(model, Rule(types="ReLU", output="uint4", per_call=True))
+    with pytest.warns(UserWarning, match="outside a call of its model"):
+        model.forward(torch.randn(4))
