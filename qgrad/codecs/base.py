@@ -85,6 +85,11 @@ class Codec:
         return None
 
     @property
+    def takes_an_axis(self) -> bool:
+        """Whether it is told the `axis`. If not, a matmul's operand is turned so that the summed axis is the last."""
+        return True
+
+    @property
     def bits_per_value(self) -> float | None:
         """The bits of one value with its share of block scales, or None if they depend on the data."""
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from qgrad.codecs.base import DTYPES, Codec
 from qgrad.codecs.names.building import codec
 from qgrad.codecs.packed import Packed
+from qgrad.codecs.wrappers.matrices import LAYOUTS, Filters, Stacked
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
@@ -29,7 +30,21 @@ def record_of(packed: Packed) -> dict[str, Any]:
     }
 
 
+def _codec_from(fields: dict[str, Any], known: list[Codec]) -> Codec:
+    if (found := next((code for code in known if plain_fields(code) == fields), None)) is not None:
+        return found
+    inner = dict(fields)
+    if "stacked" in fields and inner.pop("stacked") in LAYOUTS:
+        return Stacked(_codec_from(inner, known), fields["stacked"])
+    if "filter_groups" in fields:
+        groups = inner.pop("filter_groups")
+        return Filters(_codec_from(inner, known), groups)
+    if "square" in fields and inner.pop("square") is True and (squares := codec(inner).in_squares()) is not None:
+        return squares
+    return codec(fields)
+
+
 def packed_from(record: dict[str, Any], data: Tensor, known: Iterable[Codec] = ()) -> Packed:
     """The `Packed` of a record. A codec that is not registered must be among those `known`."""
-    code = next((code for code in known if plain_fields(code) == record["codec"]), None) or codec(record["codec"])
+    code = _codec_from(record["codec"], list(known))
     return Packed(code, data, tuple(record["shape"]), _DTYPES[record["dtype"]], record["axis"], record["invalid"])

@@ -1,6 +1,7 @@
 """Generated subclasses that put a mixin in front of a user's class, and whose instances still pickle."""
 
-from typing import Any
+from types import new_class
+from typing import Any, AnyStr, Generic
 
 _generated: dict[tuple[type, ...], type] = {}
 
@@ -15,8 +16,20 @@ def subclass(*bases: type) -> type:
 
         own = bases[1]
         namespace = {"__reduce_ex__": reduce, "__module__": own.__module__, "__doc__": own.__doc__}
-        _generated[bases] = type(own)(own.__name__, bases, namespace)
+        _generated[bases] = type(own)(own.__name__, (*_anchor(own), *bases), namespace)
     return _generated[bases]
+
+
+def _anchor(cls: Any) -> tuple[type, ...]:
+    """An empty first base, for a class that lists ABC or Generic first.
+
+    Python changes an object's class only if both classes have added the `__dict__` to the same ancestor.
+    """
+    while cls.__dictoffset__:
+        cls = cls.__base__
+    if cls is object or cls.__basicsize__ != object.__basicsize__:
+        return ()
+    return (new_class("Anchor", (cls[AnyStr] if cls is Generic else cls,)),)
 
 
 def _blank_instance(*bases: type) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qgrad.codecs import Packed
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
-from qgrad.export.stored_weights import Weights, storages
+from qgrad.export.stored_weights import Weights, storages, warn_of_computed_weights
 from qgrad.kernels import dispatch
 from qgrad.kernels.layout import groups_in
 
@@ -25,6 +25,7 @@ def export_integers(
     (codes - zero_point) * scale. The last two broadcast. Tensors without a codec come under their own names.
     """
     stored = storages(model, weights)
+    warn_of_computed_weights(model)
     arrays: dict[str, Any] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor in stored:

@@ -18,7 +18,13 @@ from qgrad.codecs.coding import Coding
 from qgrad.codecs.serialization import packed_from, record_of
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
-from qgrad.export.stored_weights import Weights, storages, unique_tensors
+from qgrad.export.stored_weights import (
+    Weights,
+    storages,
+    unique_tensors,
+    warn_of_computed_weights,
+    warn_of_other_readers,
+)
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 
@@ -33,6 +39,8 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
             optimizer itself. Without it they are stored at full width.
     """
     stored, (tensors, aliases) = storages(model, weights), unique_tensors(model)
+    warn_of_computed_weights(model)
+    warn_of_other_readers(model, stored)
     if not stored:
         raise SettingError("No parameter has a codec. Quantize the model, or name the optimizer's with weights=.")
     contents, records, codecs = {}, {}, {}
@@ -40,7 +48,8 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
         if tensor in stored:
             packed = stored[tensor].encode(name, tensor)
             record, codec_name = record_of(packed), str(packed.codec)
-            codecs[codec_name] = record["codec"]
+            while codecs.setdefault(codec_name, record["codec"]) != record["codec"]:
+                codec_name += "'"  # two that print alike
             records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
         contents[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     layout = {"codecs": codecs, "packed": records, "aliases": aliases}

@@ -12,8 +12,14 @@ from qgrad.codecs import Codec, Packed
 from qgrad.codecs.already_coded import AlreadyCoded, records_of
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec
+from qgrad.codecs.wrappers.matrices import Filters
 from qgrad.errors import SettingError, within
+from qgrad.nn.conversion.convert import first_pass_of
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.products.matmuls import MATMULS
+from qgrad.nn.quantizers.families import families_of
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.quantizers.ranges import histories_of
 from qgrad.nn.rules.selection import layers_of
 from qgrad.optim.quantize import QuantizedOptimizer
 
@@ -61,6 +67,8 @@ def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
             if quantizer is not None and quantizer.forward_codec is not None:
                 axis = quantizer.axis_for(quantizer.forward_codec, module.weight_axes(parameter))
                 storage = Storage(Coding(quantizer.forward_codec, axis), quantizer.codec_in_force())
+            elif MATMULS in quantizers and module.parameter_roles(module).get(name) == "weight":
+                storage = _as_the_matmul_reads(module, parameter)
             read_as.setdefault(parameter, []).append(storage)
     if isinstance(weights, Optimizer):
         if not isinstance(weights, QuantizedOptimizer):
@@ -76,6 +84,54 @@ def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
     }
     records = records_of(chosen)
     return {p: replace(storage, already_coded=records.get(p)) for p, storage in chosen.items() if storage is not None}
+
+
+def _as_the_matmul_reads(layer: Any, weight: Tensor) -> Storage | None:
+    matmuls = layer.quantizers[MATMULS]
+    codec, in_force = matmuls.forward_weight_codec, matmuls.stored_weight_codec(weight)
+    if in_force is None:
+        return None
+    if weight.dim() > 2 and in_force is codec and codec.grouping != "channel":
+        return Storage(Coding(Filters(codec, layer.groups)), Filters(codec, layer.groups))
+    axis = layer.weight_axes(weight)[codec.grouping == "channel"]
+    return Storage(Coding(codec, axis), in_force) if codec.takes_an_axis or axis == 1 else None
+
+
+def warn_of_other_readers(model: nn.Module, stored: dict[Tensor, Storage]) -> None:
+    """A file holds a weight as its own layer reads it. A parent that reads it in another way will find it changed."""
+    first, codecs = first_pass_of(model), {storage.coding.codec for storage in stored.values()}
+    in_float = {} if first is None else first.parameters
+    found = [name for name, x in model.named_parameters() if x in stored and name in in_float]
+    found += [
+        f"{site.role} of '{site.path or '(model)'}'"
+        for family in families_of(model)
+        for site in quantizers_of(family)
+        if site.is_parameter and site.forward_codec not in codecs
+    ]
+    if found and stored:
+        warnings.warn(
+            "A module reads a weight in another format than the file may hold it in, and then computes otherwise "
+            f"after loading: {', '.join(found)}. Give both uses the same codec.",
+            stacklevel=3,
+        )
+
+
+def warn_of_computed_weights(model: nn.Module) -> None:
+    """A site may code a weight that is no parameter but is made from some, which a file then holds in float."""
+    found = [
+        f"{layer.paths[0]}.{name}".lstrip(".")
+        for layer in layers_of(model)
+        if isinstance(layer.module, QuantizedLayer)
+        for name, site in layer.module.quantizers.items()
+        if isinstance(site, Quantizer) and site.parameter_name and site.forward_codec is not None
+        if layer.module._parameters.get(name) is None
+    ]
+    if found:
+        warnings.warn(
+            f"These are parametrized or pruned, so the file holds what they are made from, in float: {', '.join(found)}"
+            ". To store their codes, call remove_parametrizations or prune.remove first.",
+            stacklevel=3,
+        )
 
 
 def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -94,7 +150,12 @@ def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
 
 
 def weights_footprint(model: nn.Module, weights: Weights = None) -> int | Tensor:
-    """The bytes of the whole `state_dict` when packed, with tensors that have no codec at full width."""
+    """The bytes of the whole `state_dict` when packed, with tensors that have no codec at full width.
+
+    The maxima of delayed scaling are left out: only training needs them.
+    """
     stored = storages(model, weights)
-    tensors = {id(x): x for x in model.state_dict(keep_vars=True).values() if isinstance(x, Tensor)}.values()
+    maxima = {id(buffer) for history in histories_of(model) for buffer in history.buffers()}
+    state = model.state_dict(keep_vars=True).values()
+    tensors = {id(x): x for x in state if isinstance(x, Tensor) and id(x) not in maxima}.values()
     return sum(stored[x].nbytes(x) if x in stored else x.nbytes for x in tensors)

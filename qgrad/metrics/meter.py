@@ -14,7 +14,7 @@ from torch import Tensor
 from qgrad.codecs.base import Codec
 from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
-from qgrad.common.torch_private import backward_task
+from qgrad.common.torch_private import after_backward, backward_task
 from qgrad.metrics.site import Site
 from qgrad.metrics.tally import Reading, Tally, measure
 
@@ -22,6 +22,7 @@ from qgrad.metrics.tally import Reading, Tally, measure
 active: list["Meter"] = []
 _lock = threading.Lock()
 _pass_numbers = itertools.count()
+_enclosing_tasks: list[int] = []
 _open_passes: list[int] = []
 
 OPTIMIZER_STEP = "optimizer step"
@@ -259,4 +260,13 @@ def forward_pass() -> object:
 def backward_pass() -> object:
     """What identifies the backward pass under way, or None outside one."""
     task = backward_task()
-    return None if task is None else ("backward", task)
+    return None if task is None else ("backward", _enclosing_tasks[0] if _enclosing_tasks else task)
+
+
+def note_recomputation() -> None:
+    """A site is running forward. Within a backward pass, any that a reentrant checkpoint starts next is part of it."""
+    if (task := backward_task()) is None:
+        _enclosing_tasks.clear()  # an error may have skipped the callback
+    elif not _enclosing_tasks:
+        _enclosing_tasks.append(task)
+        after_backward(_enclosing_tasks.clear)

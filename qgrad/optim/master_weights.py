@@ -1,5 +1,6 @@
 """Master weights: the values that the stock optimizer steps on in place of the weights."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,13 +14,33 @@ from qgrad.common.sharding import is_sharded, local
 from qgrad.optim.state.packed_tensor import PackedTensor
 
 
-class MasterWeights:
+class StandIn:
+    """A parameter in a wider dtype, for the length of a step."""
+
+    def __init__(self, parameter: Tensor, dtype: torch.dtype) -> None:
+        self.value = parameter.detach().to(dtype, copy=True)
+        """It has contents only from `open` to `close`, but stays the same object for good."""
+
+    def open(self, parameter: Tensor) -> Tensor:
+        """Fill `value` for a step."""
+        self._fill(parameter.detach().to(self.value.dtype))
+        return self.value
+
+    def close(self) -> None:
+        """Empty `value`."""
+        self.value.grad = None
+        self._fill(local(self.value).new_empty(0))
+
+    def _fill(self, contents: Tensor) -> None:
+        setattr(self.value, "_local_tensor" if is_sharded(self.value) else "data", local(contents))
+
+
+class MasterWeights(StandIn):
     """The accumulator or the Kahan compensation of one parameter, in at least float32."""
 
-    def __init__(self, parameter: Tensor, is_kahan: bool) -> None:
+    def __init__(self, parameter: Tensor, is_kahan: bool, dtype: torch.dtype) -> None:
+        super().__init__(parameter, dtype)
         self.is_kahan = is_kahan
-        self.value = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
-        """The stand-in. It has contents only from `open` to `close`, but stays the same object for good."""
         self.kept: Tensor | PackedTensor = torch.zeros_like(self.value) if is_kahan else self.value.detach()
         self.written = Fingerprint.of(parameter)
         """Of the weights that go with it."""
@@ -36,16 +57,21 @@ class MasterWeights:
         untouched = self.written.fits(parameter)
         if not (parameter.is_cpu and untouched):  # asking is free only on the CPU
             value = torch.where(untouched, value, parameter.detach())
-        self._fill(value)
+        self._fill(value.to(self.value.dtype))
         return self.value
 
-    def close(self) -> None:
-        """Empty `value`."""
-        self.value.grad = None
-        self._fill(local(self.value).new_empty(0))
 
-    def _fill(self, contents: Tensor) -> None:
-        setattr(self.value, "_local_tensor" if is_sharded(self.value) else "data", local(contents))
+def cast_buffers(optimizer: Optimizer, parameter: Tensor, *dtypes: torch.dtype) -> None:
+    """Take the buffers of `parameter` through these dtypes in turn. Counters and packed bytes stay."""
+    state = optimizer.state.get(parameter, {})
+
+    def cast(x: Any) -> Any:
+        is_buffer = isinstance(x, Tensor) and x.is_floating_point() and (x.dim() or not parameter.dim())
+        return functools.reduce(Tensor.to, dtypes, x) if is_buffer else x
+
+    for name, entry in state.items():
+        if name != "step":
+            state[name] = [cast(x) for x in entry] if type(entry) is list else cast(entry)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from qgrad.common.sharding import is_sharded
 from qgrad.optim.settings import ParameterSettings
+from qgrad.optim.state.inventory import is_torchs_own
 from qgrad.optim.state.packed_tensor import PackedTensor
 
 # So many values are unpacked at once, or one parameter's if that has more.
@@ -20,8 +21,9 @@ _BATCH_VALUES = 2**20
 
 def updates_independently(optimizer: Optimizer, stock_class: type[Optimizer]) -> bool:
     """Whether stepping the parameters a few at a time is the same as stepping them all."""
-    is_torchs = stock_class.__module__.startswith("torch.optim.")
-    return getattr(optimizer, "independent_parameters", is_torchs and stock_class is not torch.optim.LBFGS)
+    return getattr(
+        optimizer, "independent_parameters", is_torchs_own(stock_class) and stock_class is not torch.optim.LBFGS
+    )
 
 
 def warn_of_limits(optimizer: Optimizer, stock_class: type[Optimizer], members: list[ParameterSettings]) -> None:
@@ -76,7 +78,7 @@ class PackedState:
     def entries(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
         """The entries of `state` that are packed. One that something else has since replaced is not."""
         held = self._held.get(parameter, {})
-        return {name: entry for name, entry in held.items() if _holds_bytes(state.get(name))}
+        return {name: entry for name, entry in held.items() if holds_bytes(state.get(name))}
 
     def put(
         self, parameter: Tensor, state: dict[str, Any], name: str, entry: PackedTensor | list[PackedTensor]
@@ -129,6 +131,7 @@ def _padded(count: int) -> int:
     return -(-count // 16) * 16  # to whole cache lines, as torch aligns a tensor
 
 
-def _holds_bytes(value: Any) -> bool:
+def holds_bytes(value: Any) -> bool:
+    """Whether an entry of the state is packed."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, Tensor) and first.dtype is torch.uint8

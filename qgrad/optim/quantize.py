@@ -20,6 +20,7 @@ from qgrad.optim.state import footprint
 from qgrad.optim.state.inventory import describe, stock_step
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps import take_step
+from qgrad.optim.steps.mode_switch import switch_mode
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -82,7 +83,8 @@ def quantize_optimizer(
     vars(optimizer).pop("step", None)
     # A fused optimizer would otherwise be handed gradients that a GradScaler has not yet unscaled.
     vars(optimizer).update(_stepper=stepper, _step_supports_amp_scaling=False)
-    optimizer.__class__ = subclass(QuantizedOptimizer, type(optimizer))
+    has_modes = all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
+    optimizer.__class__ = subclass(SwitchingOptimizer if has_modes else QuantizedOptimizer, type(optimizer))
     return optimizer
 
 
@@ -158,8 +160,27 @@ class QuantizedOptimizer(Optimizer):
             found += [Site(member.name, role, codec) for role, codec in codecs.items() if codec is not None]
         return found
 
+    def _awaits_buffers(self) -> bool:
+        """Whether `sites` may lack buffers that have a codec, since only a step can tell which there are."""
+        has_codecs = any(member.buffers for member in self._stepper.planner.settings_of(self))
+        return has_codecs and not self._stepper.steps and self._stepper.inventory.predict(self) is None
+
     def _set_codec(self, address: Address, code: Codec) -> None:
         """Give one of the `sites` another codec, from the next step on."""
         planner = self._stepper.planner
         parameter = next(member.parameter for member in planner.settings_of(self) if member.name == address.path)
         planner.by_site = {**planner.by_site, parameter: {**planner.by_site.get(parameter, {}), address.role: code}}
+
+
+class SwitchingOptimizer(QuantizedOptimizer):
+    """The mixin for an optimizer with `train` and `eval`, as schedule-free ones have."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Switch to the weights that gradients are taken at."""
+        stock: Any = super()
+        return switch_mode(self._stepper, self, functools.partial(stock.train, *args, **kwargs))
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        """Switch to the averaged weights, coded."""
+        stock: Any = super()
+        return switch_mode(self._stepper, self, functools.partial(stock.eval, *args, **kwargs))

@@ -1,5 +1,7 @@
 """What is coded for each parameter: the optimizer's settings, with its group's own on top."""
 
+import difflib
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qgrad.codecs import Codec, codec
+from qgrad.codecs.capacity import dtype_for_sums, warn_if_too_narrow
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import optional_codec, warn_if_learnable
 from qgrad.errors import SettingError, check_number, within
@@ -56,6 +59,26 @@ class ParameterSettings:
             accumulator=changed(self.accumulator, "accumulator"),
             buffers=replace(self.buffers, named=self.buffers.named | named),
         )
+
+    def step_dtype(self) -> torch.dtype:
+        """The dtype that the stock optimizer is to step in, so that only the codecs round what matters to them."""
+        dtype, device = self.parameter.dtype, self.parameter.device
+        if self.accumulator is not None:
+            dtype = torch.promote_types(dtype, torch.float32)
+            held = self.weights if self.is_kahan else self.accumulator
+            return dtype if held is None else dtype_for_sums(held.codec, dtype, device)
+        codecs = [*([self.weights.codec] if self.weights else []), *self.state_codecs() * (dtype.itemsize == 2)]
+        for code in (code for code in codecs if code.may_draw_random_bits):
+            dtype = dtype_for_sums(code, dtype, device)
+        return dtype
+
+    def warn_of_narrow_dtypes(self) -> None:
+        """Of tensors that are kept in a dtype which cannot hold their format."""
+        dtype = self.parameter.dtype
+        warn_if_too_narrow(self.weights.codec if self.weights else None, dtype, "the parameters")
+        warn_if_too_narrow(self.grads, dtype, "the gradients")
+        for code in self.state_codecs():
+            warn_if_too_narrow(code, self.step_dtype() if self.accumulator else dtype, "the optimizer's tensors")
 
     def state_codecs(self) -> list[Codec]:
         """The codecs of the accumulator and the buffers."""
@@ -105,6 +128,17 @@ class Planner:
     def override_keys(self, optimizer: Optimizer) -> list[str]:
         """The keys by which a group overrides a setting, less any that the optimizer itself uses."""
         return [key for key in SETTINGS if key not in optimizer.defaults]
+
+    def warn_of_misspelt_keys(self, optimizer: Optimizer, first_group: int) -> None:
+        """torch lets a group have any key, so one that was meant as an override would pass unnoticed."""
+        keys = {key for group in optimizer.param_groups[first_group:] for key in group if isinstance(key, str)}
+        for key in sorted(keys - {"params", *SETTINGS, *optimizer.defaults}):
+            if near := difflib.get_close_matches(key, SETTINGS, 1, 0.8):
+                warnings.warn(f"A parameter group's '{key}' overrides nothing. Did you mean '{near[0]}'?", stacklevel=1)
+        if "packed" in keys - optimizer.defaults.keys():
+            warnings.warn(
+                "A parameter group's 'packed' overrides nothing: it is for the whole optimizer.", stacklevel=1
+            )
 
     def settings_of(self, optimizer: Optimizer, first_group: int = 0) -> Iterator[ParameterSettings]:
         """The parameters of the groups from `first_group` on."""

@@ -1,5 +1,7 @@
 """What a quantized optimizer adds to its `state_dict`: plain data that loads with `weights_only=True`."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.optim import Optimizer
 from qgrad.codecs.already_coded import Fingerprint
 from qgrad.common.sharding import sharded_like
 from qgrad.optim.master_weights import standing_in
+from qgrad.optim.packed_state import holds_bytes
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.stepper import Stepper
@@ -60,7 +63,54 @@ def save(optimizer: Optimizer, stepper: Stepper, stock: dict[str, Any]) -> dict[
     state = {
         index: dict(entries) if isinstance(entries, dict) else entries for index, entries in stock["state"].items()
     }
-    return stock | {"state": state, "param_groups": groups, KEY: {"format_version": FORMAT_VERSION} | own}
+    own = {"format_version": FORMAT_VERSION} | own
+    groups = [group | {KEY: share} for group, share in zip(groups, _shares(own, groups), strict=True)]
+    return stock | {"state": state, "param_groups": groups, KEY: own}
+
+
+def _shares(own: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same tensors again, group by group: torch.distributed.checkpoint keeps nothing beside state and groups.
+
+    It also turns keys into strings, and joins the groups of several optimizers. So parameters go by their place.
+    """
+    entries: dict[int, dict[str, Any]] = defaultdict(dict)
+    for kind in ("accumulators", "fingerprints"):
+        for index, entry in own[kind].items():
+            entries[index][kind] = entry
+    for entry in own["packed"]:
+        entries[entry["index"]].setdefault("packed", {})[entry["name"]] = entry["record"]
+    common = {key: own[key] for key in ("format_version", "seed", "steps")}
+    return [
+        common | {"parameters": {str(at): entries[index] for at, index in enumerate(indices) if index in entries}}
+        for indices in _indices(groups)
+    ]
+
+
+def _indices(groups: list[dict[str, Any]]) -> list[range]:
+    ends = list(itertools.accumulate(len(group["params"]) for group in groups))
+    return [range(end - len(group["params"]), end) for group, end in zip(groups, ends, strict=True)]
+
+
+def _in_own_form(saved: dict[str, Any]) -> dict[str, Any]:
+    """With parameters numbered rather than named, and without the groups' shares, which are joined if need be."""
+    groups, indices = saved["param_groups"], _indices(saved["param_groups"])
+    pairs = list(zip(groups, indices, strict=True))
+    numbers = {name: index for group, own in pairs for name, index in zip(group["params"], own, strict=True)}
+    result = saved | {
+        "state": {numbers.get(name, name): entries for name, entries in saved["state"].items()},
+        "param_groups": [{k: v for k, v in group.items() if k != KEY} | {"params": list(own)} for group, own in pairs],
+    }
+    if KEY in saved or not groups or not all(KEY in group for group in groups):
+        return result
+    entries = {own[int(at)]: x for group, own in pairs for at, x in group[KEY].get("parameters", {}).items()}
+    joined = {key: groups[0][KEY][key] for key in ("format_version", "seed", "steps")}
+    joined |= {kind: {i: x[kind] for i, x in entries.items() if kind in x} for kind in ("accumulators", "fingerprints")}
+    joined["packed"] = [
+        {"index": index, "name": name, "record": record}
+        for index, entry in entries.items()
+        for name, record in entry.get("packed", {}).items()
+    ]
+    return result | {KEY: joined}
 
 
 def load(
@@ -68,6 +118,7 @@ def load(
 ) -> None:
     """Load what `save` made, or a stock optimizer's state. What does not fit is refused before any change."""
     members = {member.index: member for member in stepper.planner.settings_of(optimizer)}
+    saved = _in_own_form(saved)
     own = saved.get(KEY)
     if own is not None:
         _check(own, members)
@@ -78,6 +129,10 @@ def load(
         index: {name: x for name, x in entries.items() if (index, name) not in buffers} if index in members else entries
         for index, entries in saved["state"].items()
     }
+    if own is None and stepper.packs and any(holds_bytes(x) for i in members for x in plain.get(i, {}).values()):
+        raise ValueError(
+            "The saved buffers are packed, but their records are gone. Keep the state's param_groups whole."
+        )
     keys = _codec_keys(optimizer, stepper)
     overrides = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
     # torch casts the state to the dtype of what the optimizer steps on.

@@ -13,7 +13,7 @@ from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import whole
 from qgrad.metrics import meter
 from qgrad.optim.coder import Coder
-from qgrad.optim.master_weights import MasterWeights
+from qgrad.optim.master_weights import MasterWeights, StandIn, cast_buffers
 from qgrad.optim.packed_state import PackedState
 from qgrad.optim.settings import ParameterSettings, Planner
 from qgrad.optim.state.inventory import Inventory
@@ -30,6 +30,8 @@ class Stepper:
         self.steps = 0
         self.loss_scale = 1.0
         self.accumulators: dict[Tensor, MasterWeights] = {}
+        self.widened: dict[Tensor, StandIn] = {}
+        """For parameters without an accumulator whose own dtype would round an update before their codec does."""
         self.before_first_coding: dict[Tensor, tuple[Tensor, Fingerprint]] = {}
         """Until the first step, weights that coding may have moved though they came from a checkpoint."""
         self.ledger = Ledger()
@@ -41,38 +43,70 @@ class Stepper:
                 for p, (before, coded) in state["before_first_coding"].items()
             }
             state |= {"ledger": Ledger(), "before_first_coding": first}
-        vars(self).update(state)
+        vars(self).update({"widened": {}} | state)
 
     @torch.no_grad()
     def start(self, optimizer: Optimizer, first_group: int = 0) -> None:
         """Check the settings, then code the weights of the groups from `first_group` on for the first time."""
         self.inventory.check_ahead(optimizer, list(self.planner.settings_of(optimizer)))
+        self.planner.warn_of_misspelt_keys(optimizer, first_group)
         with meter.paused():
             for member in self.planner.settings_of(optimizer, first_group):
-                parameter = member.parameter
-                may_move = member.accumulator is not None or (member.weights and not member.weights.codec.idempotent)
-                before = whole(parameter).to("cpu", copy=True) if may_move else None
-                with self.opened(optimizer, [member]):
+                member.warn_of_narrow_dtypes()
+                with self.remembering([member]), self.opened(optimizer, [member]):
                     self.store(member)
-                if before is not None:
-                    self.before_first_coding[parameter] = before, Fingerprint.of(parameter)
+                if member.accumulator is not None and (dtype := self.stepped(member).dtype) != member.parameter.dtype:
+                    # Adagrad has made its buffers already, and loading them would widen them.
+                    cast_buffers(optimizer, member.parameter, dtype)
         self.ledger.announce()
 
     @contextmanager
-    def opened(self, optimizer: Optimizer, members: list[ParameterSettings]) -> Iterator[dict[Tensor, Tensor]]:
-        """Yield the accumulators of `members`, filled for a step."""
+    def remembering(self, members: list[ParameterSettings]) -> Iterator[None]:
+        """Keep the weights from before a coding that is no training, in case they came from a checkpoint."""
+        before = {}
         for member in members:
-            held = self.accumulators.get(member.parameter)
-            if member.accumulator is None:
-                self.accumulators.pop(member.parameter, None)
-            elif held is None or held.is_kahan != member.is_kahan:
-                self.accumulators[member.parameter] = MasterWeights(member.parameter, member.is_kahan)
-        opened = [member.parameter for member in members if member.accumulator is not None]
+            if member.accumulator is not None or (member.weights and not member.weights.codec.idempotent):
+                earlier = self.before_first_coding.get(parameter := member.parameter)
+                is_current = earlier is not None and earlier[1].fits(parameter)
+                before[parameter] = earlier[0] if earlier and is_current else whole(parameter).to("cpu", copy=True)
+        yield
+        self.before_first_coding |= {parameter: (x, Fingerprint.of(parameter)) for parameter, x in before.items()}
+
+    def stand_ins(self) -> dict[Tensor, StandIn]:
+        """By parameter, what the stock optimizer steps on in its place."""
+        return self.widened | self.accumulators
+
+    @contextmanager
+    def opened(self, optimizer: Optimizer, members: list[ParameterSettings]) -> Iterator[dict[Tensor, Tensor]]:
+        """Yield the stand-ins of `members`, filled for a step."""
+        opened: dict[Tensor, StandIn] = {}
+        for member in members:
+            if (stand_in := self._stand_in_for(member)) is not None:
+                opened[member.parameter] = stand_in
         try:
-            yield {parameter: self.accumulators[parameter].open(parameter) for parameter in opened}
+            yield {parameter: stand_in.open(parameter) for parameter, stand_in in opened.items()}
         finally:
-            for parameter in opened:
-                self.accumulators[parameter].close()
+            for stand_in in opened.values():
+                stand_in.close()
+
+    def _stand_in_for(self, member: ParameterSettings) -> StandIn | None:
+        parameter = member.parameter
+        wide = self.widened.pop(parameter, None) if self.widened else None
+        if member.accumulator is not None:
+            held = self.accumulators.get(parameter)
+            if held is None or held.is_kahan != member.is_kahan:
+                held = self.accumulators[parameter] = MasterWeights(parameter, member.is_kahan, member.step_dtype())
+            return held
+        self.accumulators.pop(parameter, None)
+        is_usual = wide is None and parameter.element_size() > 2 and not _is_fine(member.weights)
+        if is_usual or (dtype := member.step_dtype()) is parameter.dtype:
+            return None
+        self.widened[parameter] = wide if wide is not None and wide.value.dtype is dtype else StandIn(parameter, dtype)
+        return self.widened[parameter]
+
+    def has_stand_in(self, member: ParameterSettings) -> bool:
+        """Whether `stepped` is another tensor than the parameter."""
+        return member.accumulator is not None or (bool(self.widened) and member.parameter in self.widened)
 
     def coder(self, member: ParameterSettings, coding: Coding, tag: str, purpose: str = "", **options: Any) -> Coder:
         """What codes one tensor of `member` in this step, with its own key."""
@@ -82,7 +116,9 @@ class Stepper:
 
     def stepped(self, member: ParameterSettings) -> Tensor:
         """What the stock optimizer steps on."""
-        return member.parameter.detach() if member.accumulator is None else self.accumulators[member.parameter].value
+        if not self.has_stand_in(member):
+            return member.parameter.detach()
+        return (self.widened if member.accumulator is None else self.accumulators)[member.parameter].value
 
     def store(self, member: ParameterSettings, before: Tensor | None = None) -> None:
         """Code the accumulator, then the weights; or the weights, then the compensation."""
@@ -109,13 +145,14 @@ class Stepper:
                 self.write_weights(member)
         if before is not None and wanted is not None:
             kept = stepped + member.parameter if member.is_kahan else stepped
+            kept = member.parameter.detach() if member.accumulator is None else kept
             meter.record_updates(whole(before), whole(wanted), whole(kept))
 
     def write_weights(self, member: ParameterSettings) -> None:
         """Code `stepped` into the parameter."""
         parameter, stepped = member.parameter, self.stepped(member)
         weights = parameter.detach()
-        if member.accumulator is not None:
+        if self.has_stand_in(member):
             # Into a narrower dtype, code first: the cast would round the value a first time.
             weights = weights.copy_(stepped) if weights.dtype == stepped.dtype else stepped.clone()
         if member.weights is not None:
@@ -127,3 +164,8 @@ class Stepper:
             written = self.accumulators[parameter].written = Fingerprint.of(parameter)
         if member.weights is not None:
             self.ledger.write(parameter, member.weights, written)
+
+
+def _is_fine(coding: Coding | None) -> bool:
+    """A quick test, for every step, of whether float32 might be too narrow."""
+    return coding is not None and (coding.codec.significant_bits or 0) > 16

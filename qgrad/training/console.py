@@ -28,7 +28,11 @@ def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision)
         by_parameter[site.path][site.role.removeprefix("optimizer_")] = site.forward
     roles = list(dict.fromkeys(role for codecs in by_parameter.values() for role in codecs))
     cells = [(name, *map(codecs.get, roles)) for name, codecs in by_parameter.items()]
-    tables.append(format_folded(("parameter", *roles), cells) if cells else "The optimizer stays in float.")
+    tables += [format_folded(("parameter", *roles), cells)] if cells else []
+    if isinstance(optimizer, QuantizedOptimizer) and optimizer._awaits_buffers():
+        tables.append("The optimizer's buffers are coded too. Only its first step tells which it has.")
+    elif not cells:
+        tables.append("The optimizer stays in float.")
     if precision.saved is not None:
         tables.append(f"What is saved for the backward pass is held in {precision.saved}.")
     return "\n\n".join(tables)

@@ -47,6 +47,10 @@ class FunctionCodec(Codec):
     def learnable_module(self) -> nn.Module | None:
         return self.function if isinstance(self.function, nn.Module) else None
 
+    @property
+    def takes_an_axis(self) -> bool:
+        return False
+
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
         return round(self.bits * x.numel())
 

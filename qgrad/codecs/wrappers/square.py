@@ -1,13 +1,15 @@
 """A block codec whose blocks are squares, so that a matrix and its transpose are coded alike."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qgrad.codecs.base import Codec
+from qgrad.codecs.packed import Packed
 from qgrad.kernels import dispatch
-from qgrad.kernels.layout import Grouping
+from qgrad.kernels.layout import Grouping, from_squares, to_squares
 from qgrad.kernels.random import Key
 
 if TYPE_CHECKING:
@@ -35,6 +37,29 @@ class Square(Codec):
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
         return sum(self.codec.element().section_bits(x.numel(), self._grouping().total(x.shape)))
+
+    def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
+        """The squares in turn, those at a ragged edge filled up with zeros."""
+        given = self.codec.given_range(x, self._grouping())
+        padding = (0, -x.shape[-1] % self.side, 0, -x.shape[-2] % self.side)
+        squares, grouping = to_squares(functional.pad(x.detach(), padding), self.side)
+        return dispatch.encode(squares, self.codec.element(x.dtype), key, grouping, given)
+
+    def unpack(self, packed: Packed) -> Tensor:
+        squares, grouping = to_squares(torch.empty(packed.shape, device="meta"), self.side)
+        element = self.codec.element(packed.dtype)
+        packed.expect(sum(element.section_bytes(squares.numel(), grouping.total(squares.shape))))
+        values = dispatch.decode(packed.data, element, grouping, tuple(squares.shape), packed.dtype)
+        return from_squares(values, self.side, packed.shape).contiguous()
+
+    def fields(self) -> dict[str, Any]:
+        return self.codec.fields() | {"square": True}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Square) and self.codec == other.codec
+
+    def __hash__(self) -> int:
+        return hash(self.codec)
 
     @property
     def has_fixed_range(self) -> bool:

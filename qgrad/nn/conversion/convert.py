@@ -13,6 +13,7 @@ from qgrad.errors import SettingError, check_flag
 from qgrad.metrics import meter
 from qgrad.nn.conversion.folding import fold_batch_norms
 from qgrad.nn.conversion.install import attach, detach
+from qgrad.nn.conversion.late_layers import LateLayers
 from qgrad.nn.conversion.replace import Changes, replace_modules
 from qgrad.nn.conversion.survey import FirstPass
 from qgrad.nn.layers.base import QuantizedLayer
@@ -39,6 +40,7 @@ class _Conversion:
     first_pass: FirstPass | None = None
 
 
+@torch.inference_mode(False)  # or the quantizers' buffers could never change outside it
 def quantize_model(model: Model, policy: Policy | Rule, keep_original: bool = False) -> Model:
     """Attach the quantizers of `policy`, or of a lone rule, to `model` in place, and return it.
 
@@ -79,6 +81,7 @@ def quantize_model(model: Model, policy: Policy | Rule, keep_original: bool = Fa
     return model
 
 
+@torch.inference_mode(False)
 def set_policy(model: Model, policy: Policy | Rule) -> Model:
     """Give `model` the quantizers of another policy, as in the middle of training.
 
@@ -114,7 +117,8 @@ def _install(model: nn.Module, plan: Plan, policy: Policy, record: _Conversion) 
         detach(model, record.attached)
     attach(model, plan, record.attached)
     already_coded.announce(coded)
-    remove_hooks(model, FirstPass.before, FirstPass.after)
+    remove_hooks(model, LateLayers.check, FirstPass.before, FirstPass.after)
+    model.register_forward_pre_hook(LateLayers(model).check)
     record.first_pass = FirstPass(expected_calls(policy))
     model.register_forward_pre_hook(record.first_pass.before)
     model.register_forward_hook(record.first_pass.after, always_call=True)
@@ -140,7 +144,7 @@ def recover(model: Model) -> Model:
 
 def _undo(model: nn.Module, record: _Conversion) -> None:
     detach(model, record.attached)
-    remove_hooks(model, meter.begin_pass, meter.end_pass, FirstPass.before, FirstPass.after)
+    remove_hooks(model, meter.begin_pass, meter.end_pass, LateLayers.check, FirstPass.before, FirstPass.after)
     like = next(model.parameters(), None)
     for changes in (record.folded, record.replaced):
         returning = {module for module, _, _ in changes.earlier}

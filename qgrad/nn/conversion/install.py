@@ -1,5 +1,6 @@
 """Gives each layer the quantizers that a plan has for it, and takes them away again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,15 +57,26 @@ def _ancestors(path: str) -> set[str]:
     return {".".join(parts[:depth]) for depth in range(len(parts))}
 
 
+def _change_class(module: nn.Module, change: Callable[[Any], type]) -> None:
+    """A parametrization's own class stays outermost, where torch expects it when the parametrization goes."""
+    cls = type(module)
+    if not is_parametrized(module):
+        module.__class__ = change(cls)
+        return
+    own = {k: v for k, v in vars(cls).items() if isinstance(v, property) or k in ("__getstate__", "__deepcopy__")}
+    base = change(cls.__bases__[0])
+    module.__class__ = type(f"Parametrized{base.__name__}", (base,), own)
+
+
 def _swap_class(module: Any, quantizers: dict[str, Any], device: torch.device | None, is_nested: bool) -> None:
     device = next((parameter.device for parameter in module.parameters()), device)
-    module.__class__ = quantized_class(type(module))
+    _change_class(module, quantized_class)
     vars(module).update(quantizers=nn.ModuleDict(quantizers).train(module.training).to(device), is_nested=is_nested)
     module.tf32_exposure = exposure_of(module, quantizers)
     already_coded.enrol(module)
     for name, quantizer in quantizers.items():
         if isinstance(quantizer, Quantizer) and quantizer.parameter_name and quantizer.observer is not None:  # noqa: SIM102
-            if quantizer.observer.is_learned:  # a first look gives it its shape
+            if quantizer.observer.is_learned and not getattr(module, name).is_meta:  # a first look gives it its shape
                 quantizer.observer.train()
                 quantizer.watch(getattr(module, name), module.weight_axes(getattr(module, name)))
                 quantizer.observer.train(module.training)
@@ -105,4 +117,4 @@ def detach(model: nn.Module, changes: Changes) -> None:
             already_coded.withdraw(module)
             for name in _LAYER_STATE:
                 vars(module).pop(name, None)
-            module.__class__ = module.float_class  # type: ignore[assignment]
+            _change_class(module, lambda cls: cls.float_class)

@@ -51,7 +51,7 @@ def replace_modules(model: nn.Module, policy: Policy, changes: Changes) -> None:
             check_type_name(kind, layers)
         makers = {kind: _maker(spec) for kind, spec in policy.replace.items()}
         for layer in reversed(layers):
-            make = next((make for kind, make in makers.items() if has_type(layer.module, kind)), None)
+            make = next((make for kind, make in makers.items() if has_type(layer.module, kind, exactly=True)), None)
             if make is not None:
                 new = make(layer.module)
                 if not isinstance(new, nn.Module):

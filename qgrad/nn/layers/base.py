@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -276,6 +277,11 @@ class QuantizedLayer(nn.Module):
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
     ) -> None:
         device = next((parameter.device for parameter in self.parameters()), None)
+        if device is None or device.type == "meta":  # its parameters may be about to be assigned
+            given = (x.device for key, x in state_dict.items() if key.startswith(prefix) and isinstance(x, Tensor))
+            device = next(given, device)
+            if any(x.is_meta for x in (*self.quantizers.parameters(), *self.quantizers.buffers())):
+                self.quantizers._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
         quantizer: Any
         for name, quantizer in self.quantizers.items():
             quantizer._load_site(state_dict, f"{prefix}quantizers.{name}.", device, missing)

@@ -64,6 +64,14 @@ class LayerMatmuls(nn.Module):
         site: Any = self._modules.get("output_weight")
         return None if site is None else site.codec
 
+    def stored_weight_codec(self, weight: Tensor) -> Codec | None:
+        """`forward_weight_codec` with its delayed range. None if the weight is rotated first."""
+        site: Any = self._modules.get("output_weight")
+        if site is None or "output" in self._hadamard_widths:
+            return None
+        ends = None if site.history is None else site.history.range_for(weight, training=False)
+        return site.codec if ends is None else site.codec.with_range(ends)
+
     def product(self, a: Tensor, b: Tensor, is_parameter: bool) -> Tensor:
         """`a @ b`, where `a` takes the place of the input and `b` that of the weight, which it may be."""
         if b.dim() <= 2:
@@ -98,7 +106,9 @@ class LayerMatmuls(nn.Module):
         if not self.has_run:
             self._note_first_run()
         if self._histories and self.training:
-            self._begin_step(any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)))
+            unwatched(
+                self._begin_step, any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias))
+            )
         device = x.device.type
         follows_autocast = x.dtype is not torch.float64 and _is_autocasting(device)
         y = unwatched(_ThreeMatmuls.apply, x, weight, bias, self, layout, is_parameter)

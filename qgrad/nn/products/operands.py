@@ -80,6 +80,8 @@ class OperandSite(MatmulSite):
 
         `weight` is the product's second factor, if that is a parameter.
         """
+        if summed == -2 and not self.codec.takes_an_axis:
+            return self.code(x.mT.contiguous(), -1, weight, training).mT
         codec, axis, shape = self.codec, summed, x.shape
         if self.history is not None and (ends := self.history.range_for(x, training)) is not None:
             codec = codec.with_range(ends)

@@ -27,7 +27,7 @@ class LearnedScale(LeastSquares):
 
     def __init__(self) -> None:
         super().__init__()
-        self.scale = nn.Parameter(torch.ones(1))
+        self.scale = nn.Parameter(torch.ones(1, dtype=torch.float32))
 
     def check(self, codec: Any) -> None:
         if codec is None or not codec.takes_a_range:

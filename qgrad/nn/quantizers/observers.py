@@ -6,16 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from qgrad.codecs.already_coded import Fingerprint
 from qgrad.codecs.formats.element import ElementCodec
 from qgrad.common.torch_private import never_compiled, version_of
 from qgrad.errors import check_number
+from qgrad.kernels import dispatch
 from qgrad.kernels.layout import groups_of
 from qgrad.metrics import meter
 from qgrad.nn.quantizers.histogram import bin_edges, count_bins
 from qgrad.nn.quantizers.ranges import RangeSource
 from qgrad.registry import register
+
+_UNSEEN = "unseen"
+
+
+def _placeholder() -> Tensor:
+    return torch.full((2, 1), torch.nan, dtype=torch.float32, device="cpu")
 
 
 class Observer(RangeSource):
@@ -29,13 +37,26 @@ class Observer(RangeSource):
     _last_read: tuple[Tensor, int, list[Any]] | None = None
     _last_seen: Fingerprint | None = None
     _is_calibrating = False
+    _blank = torch.nan
 
     def __init__(self) -> None:
         super().__init__()
         self.frozen = False
         self.is_provisional = False  # it came from `calibrate`, whose next call may bring another
         self.register_buffer("reach", None)
+        self.register_buffer(_UNSEEN, _placeholder(), persistent=False)
         self.register_buffer("counts", None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "reach" and _UNSEEN in self._buffers:
+            self._buffers[_UNSEEN] = _placeholder() if value is None else None
+
+    def _take_over_a_copied_range(self) -> None:
+        """torch's `AveragedModel` copies buffers by position, so a placeholder stands where `reach` will be."""
+        if not is_compiling() and (unseen := self._buffers.get(_UNSEEN)) is not None:  # noqa: SIM102
+            if dispatch.is_plain(unseen) and not unseen.is_meta and not unseen.isnan().any():
+                self.reach = unseen
 
     def update(self, rows: Tensor, extremes: Tensor) -> None:
         """Take in one tensor: a row of finite values or NaN per group, and the rows' own reach."""
@@ -63,6 +84,7 @@ class Observer(RangeSource):
         return self.reach
 
     def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        self._take_over_a_copied_range()
         if self._is_calibrating or (self.training and not self.frozen):
             self._watch(x, codec, axis, path)
 
@@ -110,6 +132,7 @@ class Observer(RangeSource):
         self.frozen, self.reach, self.counts = False, None, None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._take_over_a_copied_range()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.reach is not None:
             destination[f"{prefix}frozen"] = torch.tensor(self.frozen)
@@ -122,8 +145,10 @@ class Observer(RangeSource):
         """Take over a saved state, whose shapes a fresh observer cannot know."""
         self.frozen = bool(saved.pop("frozen", True))
         if device is None:
-            device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
-        for name in self._buffers:
+            device = next(
+                (tensor.device for tensor in (*self.parameters(), *self.buffers()) if not tensor.is_meta), None
+            )
+        for name in [name for name in self._buffers if name != _UNSEEN]:
             setattr(self, name, saved.pop(name).to(device, copy=True) if name in saved else None)
 
 

@@ -9,11 +9,14 @@ from torch.compiler import is_compiling
 
 from qgrad.codecs.already_coded import AlreadyCoded
 from qgrad.codecs.base import Codec
+from qgrad.codecs.capacity import warn_if_too_narrow
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec, warn_if_learnable
+from qgrad.codecs.wrappers.matrices import per_expert
 from qgrad.common.torch_private import count_function_modes, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
+from qgrad.metrics import meter
 from qgrad.metrics.reporting import When, is_heard, report
 from qgrad.metrics.site import Site
 from qgrad.nn.quantizers.estimators import STRAIGHT_THROUGH, Estimator, EstimatorLike, as_estimator
@@ -48,6 +51,9 @@ class Quantizer(nn.Module):
     _is_off = False
     _already_coded: AlreadyCoded | None = None
     """Of its parameter, from whoever has stored that in the forward codec."""
+    _stacked: str | None = None
+    """The layout of its parameter, if that is a stack of experts."""
+    _checked_dtype: torch.dtype | None = None
     _is_unexamined = False
     """Whether its forward codec is a user's, and has yet to show whether it has a gradient of its own."""
 
@@ -81,9 +87,9 @@ class Quantizer(nn.Module):
     def _set_codecs(self, forward: CodecLike | None, backward: CodecLike | None) -> None:
         """Check both, then take them. A range that still fits is kept."""
         with within("forward"):
-            values = optional_codec(forward)
+            values = per_expert(optional_codec(forward), self._stacked)
         with within("backward"):
-            gradients = optional_codec(backward)
+            gradients = per_expert(optional_codec(backward), self._stacked)
         self.estimator.check(values)
         warn_if_learnable(gradients, "in a backward codec")
         module = None if values is None else values.learnable_module
@@ -96,8 +102,17 @@ class Quantizer(nn.Module):
             self._is_unexamined = False
         if self.observer is not None and not _share_a_range(values, self.forward_codec):
             self.observer = None
+        self._checked_dtype = None
         self.forward_codec: Codec | None = values
         self.backward_codec: Codec | None = gradients
+
+    def code_per_expert(self, layout: str) -> None:
+        """Code each matrix of a stack as a Linear's weight would be."""
+        if self.observer is not None:
+            raise SettingError("No observer keeps a range for each stacked expert. Drop it, or give an axis.")
+        self._stacked = layout
+        self.forward_codec = per_expert(self.forward_codec, layout)
+        self.backward_codec = per_expert(self.backward_codec, layout)
 
     def set_observer(self, observer: ObserverLike) -> None:
         """Give this quantizer its own copy of `observer`."""
@@ -151,8 +166,11 @@ class Quantizer(nn.Module):
         return coded
 
     def _code(self, x: Tensor, axes: Axes, affine: Affine | None) -> Tensor:
-        if not is_compiling() and not self.fired:
-            self.fired = True
+        if not is_compiling():
+            if not self.fired or x.dtype is not self._checked_dtype:
+                self._note_first(x.dtype)
+            if meter.active:
+                meter.note_recomputation()
         step = None
         if (source := self.observer) is not None:
             source.follow(x.device)
@@ -166,6 +184,11 @@ class Quantizer(nn.Module):
             if x.requires_grad or step is not None:
                 return Estimated.apply(x, step, self, axes, affine)
         return self._code_values(x, axes, affine)[0]
+
+    def _note_first(self, dtype: torch.dtype) -> None:
+        self.fired, self._checked_dtype = True, dtype
+        warn_if_too_narrow(self.forward_codec, dtype, "the parameters" if self.is_parameter else "the activations")
+        warn_if_too_narrow(self.backward_codec, dtype, "the gradients")
 
     def axis_for(self, codec: Codec, axes: Axes) -> int | None:
         """The axis that `codec` gets here."""

@@ -23,6 +23,9 @@ class RangeSource(nn.Module):
     is_learned = False
     """Whether it has parameters, which an optimizer must hold."""
 
+    _blank = 0.0
+    """What its tensors hold until it has seen something."""
+
     def check(self, codec: Codec | None) -> None:
         """Raise unless it can serve this codec."""
         if codec is None or not codec.takes_a_range or codec.grouping == "block":
@@ -80,6 +83,8 @@ class RangeSource(nn.Module):
         # Follow the model to its device, but not to a dtype that would round the range.
         def move(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
+            if tensor.is_meta and not moved.is_meta:  # as by `to_empty`, whose memory holds anything
+                return torch.full_like(moved, self._blank, dtype=tensor.dtype)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(move, *args, **kwargs)

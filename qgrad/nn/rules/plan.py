@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from qgrad.codecs import Codec
-from qgrad.errors import SettingError, choices
+from qgrad.errors import SettingError, choices, within
 from qgrad.nn.calls.layer_calls import CALLS
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.experts import expert_roles, known_layout
 from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.products.recipes import Matmuls
@@ -42,13 +43,15 @@ def make_plan(model: nn.Module, policy: Policy) -> Plan:
         matmuls = _matmuls_for(layer, rule, policy, bool(by_role))
         if any(rule.arithmetic(policy.default)) and not matmuls:
             unreached += _matrices_of(layer)
+        layout = rule.stacked or (policy.default.stacked if rule.inherit and policy.default else None)
+        layout = layout or known_layout(layer.module)
         if layer.converts_itself and by_role:
             plan[layer] = _own_conversion(layer, by_role)
-        elif quantizers := _quantizers_for(layer, named, by_role, rule.counts_calls(policy.default)) | matmuls:
+        elif quantizers := _quantizers_for(layer, named, by_role, rule.counts_calls(policy.default), layout) | matmuls:
             _check_attachable(layer, quantizers)
             plan[layer] = quantizers
         if "weight" in by_role and not layer.converts_itself:
-            unknown += _parameters_without_role(layer, named)
+            unknown += _parameters_without_role(layer, named, layout)
     for name, rule in policy.rules.items():
         if not rule.optional and rule.governs_layers:
             _check_effect(name, rule, policy, [layer for layer in assigned if assigned[layer] == name], plan)
@@ -89,12 +92,12 @@ def _own_conversion(layer: Layer, by_role: dict[str, Quantizer]) -> nn.Module:
 
 
 def _quantizers_for(
-    layer: Layer, named: dict[str, Quantizer | None], by_role: dict[str, Quantizer], per_call: bool
+    layer: Layer, named: dict[str, Quantizer | None], by_role: dict[str, Quantizer], per_call: bool, layout: str | None
 ) -> dict[str, Any]:
     if not by_role and not named:
         return {}
     cls, path = quantized_class(type(layer.module)), layer.paths[0]
-    roles = cls.parameter_roles(layer.module)
+    roles = _roles(layer, layout)
     wanted = {name: by_role.get(role) for name, role in roles.items()}
     wanted |= {name: q for name, q in named.items() if layer.module._parameters.get(name) is not None}
 
@@ -104,7 +107,16 @@ def _quantizers_for(
     inputs = {"input": site("input", by_role["input"])} if "input" in by_role and cls.inputs != () else {}
     outputs = {role: site(role, by_role["output"]) for role in cls.outputs if "output" in by_role}
     own = {name: q.copy_for(path, roles.get(name, "weight"), name) for name, q in wanted.items() if q and q.is_active}
+    for name, quantizer in own.items():
+        if layout is not None and getattr(layer.module, name).dim() == 3 and quantizer.axis is None:
+            with within(f"The layer '{path}'"):
+                quantizer.code_per_expert(layout)
     return inputs | own | outputs
+
+
+def _roles(layer: Layer, layout: str | None) -> dict[str, str]:
+    roles = quantized_class(type(layer.module)).parameter_roles(layer.module)
+    return roles if layout is None else expert_roles(layer.module) | roles
 
 
 def _matmuls_for(layer: Layer, rule: Rule, policy: Policy, has_roles: bool) -> dict[str, Any]:
@@ -135,8 +147,8 @@ def _check_matmuls_effect(name: str, rule: Rule, layers: list[Layer], plan: Plan
         )
 
 
-def _parameters_without_role(layer: Layer, named: dict[str, Quantizer | None]) -> list[str]:
-    known = quantized_class(type(layer.module)).parameter_roles(layer.module)
+def _parameters_without_role(layer: Layer, named: dict[str, Quantizer | None], layout: str | None) -> list[str]:
+    known = _roles(layer, layout)
     # Parameters such as weight_g are the makings of a weight that is known.
     known |= {f"{name}_{part}": "" for name in known for part in ("g", "v", "orig")}
     names = [name for name, _ in layer.module.named_parameters(recurse=False)]
@@ -161,6 +173,8 @@ def _check_effect(name: str, rule: Rule, policy: Policy, layers: list[Layer], pl
     if roles and not any(layer in plan for layer in layers):
         hint = f" Name one of {', '.join(owned)} in `parameters`." if owned else ""
         raise SettingError(f"The rule '{name}' has no effect: its layers have no {' or '.join(roles)}.{hint}")
+    if rule.stacked and not any(expert_roles(layer.module) for layer in layers):
+        raise SettingError(f"The rule '{name}' has stacked, but its layers have no parameter of three axes.")
     if rule.per_call and not roles.keys() & {"input", "output"}:
         raise SettingError(f"The rule '{name}' has per_call, which is for the roles input and output, and for ops.")
     if "weight" in rule.quantizers() and not any(layer.owns_parameters or layer.converts_itself for layer in layers):

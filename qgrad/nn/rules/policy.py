@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from qgrad.codecs.names.building import CodecLike
+from qgrad.codecs.wrappers.matrices import LAYOUTS
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
 from qgrad.nn.calls.attention import TENSORS
 from qgrad.nn.calls.operations import OPERATIONS
@@ -51,6 +52,8 @@ class Rule:
         attention: Quantizers for the query, key, value and probs of the attention that those modules compute; or one
             for all four.
         per_call: Give a module that runs several times in a pass its own input and output sites for each call.
+        stacked: The layers' parameters of three axes are stacks of experts, each "out_in" as a Linear's weight is, or
+            "in_out". Hugging Face's are known without this.
         optional: Allow this rule to select nothing, as a preset's must.
     """
 
@@ -70,6 +73,7 @@ class Rule:
     ops: str | Sequence[str] | None = None
     attention: Mapping[str, QuantizerLike | None] | QuantizerLike | None = None
     per_call: bool = False
+    stacked: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise("match", (str,), "a path pattern")
@@ -88,6 +92,8 @@ class Rule:
             raise SettingError('parameters must map names to quantizers, as in {"pos_embedding": "q4.12"}.')
         with within("parameters"):
             object.__setattr__(self, "parameters", self.named_quantizers())
+        if self.stacked is not None:
+            check_choice("stacked", self.stacked, LAYOUTS)
         self._check_matmuls()
         self._check_calls()
 

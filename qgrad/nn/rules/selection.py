@@ -10,6 +10,9 @@ from qgrad.errors import SettingError, choices, within
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.rules.policy import Policy, Rule
 
+# Most language models have a class of their own for these, such as LlamaRMSNorm, which does not derive from torch's.
+_REWRITTEN = ("LayerNorm", "RMSNorm")
+
 
 @dataclass(eq=False)
 class Layer:
@@ -43,17 +46,20 @@ def layers_of(model: nn.Module) -> list[Layer]:
     return list(layers.values())
 
 
-def _is_plumbing(module: nn.Module) -> bool:
+def _is_plumbing(module: nn.Module | None) -> bool:
     if isinstance(module, nn.ModuleDict) and len(module):
         return all(isinstance(child, ParametrizationList) for child in module.values())
     return isinstance(module, Quantizer)
 
 
-def has_type(module: nn.Module, kind: type | str) -> bool:
-    """Whether `module` is an instance of the class `kind`, or of a class of that name."""
+def has_type(module: nn.Module, kind: type | str, exactly: bool = False) -> bool:
+    """Whether `module` is an instance of the class `kind` or of one so named; unless `exactly`, or a norm like it."""
     if isinstance(kind, type):
         return isinstance(module, kind)
-    return any(cls.__name__ == kind.rpartition(".")[2] for cls in type(module).__mro__)
+    name, names = kind.rpartition(".")[2], [cls.__name__ for cls in type(module).__mro__]
+    if kind in _REWRITTEN and not exactly and all(map(_is_plumbing, module._modules.values())):
+        return any(kind in each for each in names)
+    return name in names
 
 
 def check_type_name(kind: type | str, layers: list[Layer]) -> None:

@@ -29,10 +29,13 @@ class Inventory:
     def predict(self, optimizer: Optimizer) -> dict[Tensor, Buffers] | None:
         """Per parameter, the buffers that steps will create; None if only a real step can tell."""
         predicted: dict[Tensor, Buffers] = {}
+        tried: dict[tuple[str, int], Buffers | None] = {}
         for group in optimizer.param_groups:
+            options = repr({key: x for key, x in group.items() if key not in ("params", "param_names", "lr")})
             for dims in {parameter.dim() for parameter in group["params"]}:
-                buffers = _try_out(self.stock_class, group, dims)
-                if buffers is None:
+                if (options, dims) not in tried:
+                    tried[options, dims] = _try_out(self.stock_class, group, dims)
+                if (buffers := tried[options, dims]) is None:
                     return None
                 predicted |= {parameter: buffers for parameter in group["params"] if parameter.dim() == dims}
         return predicted
@@ -104,9 +107,14 @@ def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:
     }
 
 
+def is_torchs_own(cls: type[Optimizer]) -> bool:
+    """Muon names the package as its module, and the others their files."""
+    return f"{cls.__module__}.".startswith("torch.optim.")
+
+
 def _try_out(cls: type[Optimizer], group: Mapping[str, Any], dims: int) -> Buffers | None:
     """Step a tiny parameter. Only torch's own optimizers are tried: a foreign one's step may have side effects."""
-    if not cls.__module__.startswith("torch.optim."):
+    if not is_torchs_own(cls):
         return None
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
         parameter = torch.ones((2,) * max(dims, 1), dtype=torch.float32, device="cpu", requires_grad=True)

@@ -25,9 +25,14 @@ def take_step(
     """Take one step, with the bookkeeping that every strategy shares."""
     members = list(stepper.planner.settings_of(optimizer))
     stepper.steps += 1
-    stepper.before_first_coding.clear()
     strategy: Strategy = ReferenceStep(stepper, optimizer)
-    loss = strategy.take(members, stock_step, closure)
+    # torch.distributed.checkpoint takes such a step between loading the model and loading the optimizer.
+    if stepper.steps == 1 and all(group.get("lr") == 0 for group in optimizer.param_groups):
+        with stepper.remembering(members):
+            loss = strategy.take(members, stock_step, closure)
+    else:
+        stepper.before_first_coding.clear()
+        loss = strategy.take(members, stock_step, closure)
     stepper.ledger.announce()
     stepper.inventory.check_after_step(optimizer, members)
     return loss

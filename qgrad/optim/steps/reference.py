@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from qgrad.codecs.coding import Coding
 from qgrad.metrics import meter
-from qgrad.optim.master_weights import standing_in
+from qgrad.optim.master_weights import cast_buffers, standing_in
 from qgrad.optim.packed_state import Arena, in_batches, showing_only, updates_independently
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.buffers import float_tensors
@@ -54,6 +54,9 @@ class ReferenceStep:
                 m.index: self.stepper.packed_state.unpack(m.parameter, self.optimizer.state.get(m.parameter, {}), arena)
                 for m in members
             }
+            widened = [m.parameter for m in members if m.parameter in self.stepper.widened] if stand_ins else []
+            for parameter in widened:  # by way of the narrow dtype, in which unpacked buffers have been held
+                cast_buffers(self.optimizer, parameter, parameter.dtype, stand_ins[parameter].dtype)
             with standing_in(self.optimizer, stand_ins):
                 loss = stock_step()
             with torch.no_grad():
@@ -65,6 +68,8 @@ class ReferenceStep:
                     self._store_buffers(
                         member, self.optimizer.state.get(member.parameter, {}), was_packed[member.index]
                     )
+            for parameter in widened:
+                cast_buffers(self.optimizer, parameter, parameter.dtype)  # as they would be without codecs
         return loss
 
     def _coding_closure(self, closure: Callable[[], Any], members: list[ParameterSettings]) -> Callable[[], Any]:
@@ -74,12 +79,14 @@ class ReferenceStep:
             nonlocal evaluations
             with torch.no_grad(), meter.paused():
                 for member in members:
-                    if evaluations and member.accumulator is not None:  # a line search wants the loss where it is now
+                    if evaluations and self.stepper.has_stand_in(
+                        member
+                    ):  # a line search wants the loss where it is now
                         self.stepper.write_weights(member)
             self.stepper.ledger.announce()
             # The closure must meet the real parameters, or its zero_grad would miss them.
             with standing_in(
-                self.optimizer, {held.value: parameter for parameter, held in self.stepper.accumulators.items()}
+                self.optimizer, {held.value: parameter for parameter, held in self.stepper.stand_ins().items()}
             ):
                 loss = closure()
             self._code_gradients(members, evaluations)
@@ -103,7 +110,7 @@ class ReferenceStep:
 
     def _hand_over_gradients(self, members: list[ParameterSettings]) -> None:
         for member in members:
-            if member.accumulator is not None:
+            if self.stepper.has_stand_in(member):
                 gradient, value = member.parameter.grad, self.stepper.stepped(member)
                 value.grad = None if gradient is None else gradient.to(value.dtype)
 

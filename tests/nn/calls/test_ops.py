@@ -117,6 +117,21 @@ def test_a_parents_use_of_a_childs_weight(name, call):
     assert qgrad.coverage(unreached).float_parameters == {"fc.weight": 16}
 
 
+@pytest.mark.parametrize("rules", [{}, {"head": Rule(match="", ops="matmul", weight="int8")}], ids=["float", "int8"])
+def test_packing_a_weight_that_a_parent_reads_otherwise_is_warned_of(tmp_path, rules):
+    model = quantize_model(Calls(lambda m, x: m.fc(x) @ m.fc.weight.T), Policy(rules, Rule(weight="int3")))
+    model(torch.randn(4))
+    with pytest.warns(UserWarning, match="computes otherwise after loading"):
+        qgrad.save_packed(model, tmp_path / "file")
+
+
+def test_ops_do_not_reach_the_bookkeeping_of_delayed_scaling():
+    policy = Policy({"all": Rule(match="*", ops="cat", output="int2", optional=True)}, Rule(matmuls="fp8"))
+    model = quantize_model(nn.Sequential(nn.Linear(4, 4)), policy)
+    step(model, torch.randn(2, 4))
+    assert not any("cat" in role for role in roles(model))
+
+
 def test_a_product_takes_an_accumulator():
     model = quantize_model(Calls(lambda m, x: x @ x.T), Rule(match="", ops="matmul", accumulate="q6.1"))
     x, total = torch.randn(3, 8), torch.zeros(3, 3)

@@ -1,0 +1,36 @@
+"""Whether a dtype is wide enough for a format."""
+
+import warnings
+
+import torch
+
+from qgrad.codecs.base import Codec
+
+_SIGNIFICANT_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+_BITS_FOR_CHANCE = 4  # with fewer under the format's last, stochastic rounding has next to nothing to go by
+
+
+def warn_if_too_narrow(codec: Codec | None, dtype: torch.dtype, what: str) -> None:
+    """Say so if `dtype` rounds the values of `codec` a second time. fp32 stands for no codec, in any dtype."""
+    bits = None if codec is None else codec.significant_bits
+    if bits is not None and bits > _SIGNIFICANT_BITS.get(dtype, bits) and str(codec) != "fp32":
+        wide = "float32" if bits <= _SIGNIFICANT_BITS[torch.float32] else "float64"
+        warnings.warn(
+            f"{codec} has {bits} significant bits, but {what} are {str(dtype).removeprefix('torch.')}, which has "
+            f"{_SIGNIFICANT_BITS[dtype]}. Large values lose their last bits, and no metric shows it. Use {wide}.",
+            stacklevel=1,
+        )
+
+
+def dtype_for_sums(codec: Codec, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """At least `dtype`: one in which an update keeps what `codec` is to round."""
+    if dtype not in _SIGNIFICANT_BITS or (bits := codec.significant_bits) is None:
+        return dtype
+    if not codec.may_draw_random_bits:
+        return dtype if bits <= _SIGNIFICANT_BITS[dtype] else _at_least(bits, device)
+    # A 16-bit sum drops the small updates that stochastic rounding is there to keep, however coarse the format.
+    return torch.promote_types(dtype, _at_least(bits + _BITS_FOR_CHANCE, device))
+
+
+def _at_least(bits: int, device: torch.device) -> torch.dtype:
+    return torch.float32 if bits <= _SIGNIFICANT_BITS[torch.float32] or device.type == "mps" else torch.float64

@@ -1,0 +1,137 @@
+"""Codecs for a weight that holds several matrices, or one in another shape."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.codecs.base import Codec
+from qgrad.codecs.packed import Packed
+from qgrad.kernels.random import Key
+
+LAYOUTS = ("out_in", "in_out")
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Stacked(Codec):
+    """`codec` on each matrix of a stack, as on a Linear's weight. A mixture holds its experts so.
+
+    Attributes:
+        layout: The axes of each matrix, of `LAYOUTS`. The stack's own axis is the first.
+    """
+
+    codec: Codec
+    layout: str
+
+    def _matrices(self, x: Tensor) -> tuple[Tensor, ...]:
+        if x.dim() != 3:
+            raise ValueError(f"{self} codes a stack of matrices, not a tensor of shape {tuple(x.shape)}.")
+        return (x.mT if self.layout == "in_out" else x).contiguous().unbind()
+
+    def _joined(self, matrices: list[Tensor]) -> Tensor:
+        return torch.stack([matrix.mT if self.layout == "in_out" else matrix for matrix in matrices])
+
+    @property
+    def _axis(self) -> int:
+        return int(self.codec.grouping != "channel")
+
+    def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
+        return self._joined([self.codec(m, _nth(key, at), self._axis) for at, m in enumerate(self._matrices(x))])
+
+    def as_written(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return self._joined([self.codec.as_written(matrix, self._axis) for matrix in self._matrices(x)])
+
+    def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return self._joined([self.codec.clipped(matrix, self._axis) for matrix in self._matrices(x)])
+
+    def spacing(self, x: Tensor, axis: int | None = None) -> tuple[Tensor, Tensor]:
+        each = [[part.expand_as(m) for part in self.codec.spacing(m, self._axis)] for m in self._matrices(x)]
+        return self._joined([step for step, _ in each]), self._joined([span for _, span in each])
+
+    def size_bits(self, x: Tensor, axis: int | None = None) -> int | Tensor:
+        return sum(self.codec.size_bits(matrix, self._axis) for matrix in self._matrices(x))
+
+    def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
+        """The length of each matrix's code, and then the codes."""
+        parts = [self.codec.encode(m, _nth(key, at), self._axis) for at, m in enumerate(self._matrices(x))]
+        lengths = torch.tensor([part.nbytes for part in parts], device=x.device).view(torch.uint8)
+        invalid = torch.stack([torch.as_tensor(part.invalid, device=x.device) for part in parts]).any()
+        return torch.cat([lengths, *(part.data for part in parts)]), invalid
+
+    def unpack(self, packed: Packed) -> Tensor:
+        count, *shape = packed.shape
+        packed.expect(header := count * _LENGTH_BYTES, or_more=True)
+        lengths = packed.data[:header].clone().view(torch.int64).tolist()
+        packed.expect(header + sum(map(abs, lengths)))
+        own = tuple(shape[::-1] if self.layout == "in_out" else shape)
+        parts = packed.data[header:].split(lengths)
+        return self._joined(
+            [Packed(self.codec, data.clone(), own, packed.dtype, self._axis).decode() for data in parts]
+        )
+
+    def rounding_to_nearest(self) -> Codec:
+        return replace(self, codec=self.codec.rounding_to_nearest())
+
+    @property
+    def learnable_module(self) -> nn.Module | None:
+        return self.codec.learnable_module
+
+    def fields(self) -> dict[str, Any]:
+        return self.codec.fields() | {"stacked": self.layout}
+
+    def __str__(self) -> str:
+        return f"{self.codec} per expert"
+
+
+def _as_the_inner_codec(name: str) -> property:
+    return property(lambda self: getattr(self.codec, name))
+
+
+for _name in (
+    *("idempotent", "keeps_sign", "bits_per_value", "can_pack", "may_draw_random_bits", "has_fixed_range"),
+    *("overflows_to_infinity", "significant_bits", "tells_clipped", "has_spacing", "is_differentiable"),
+):
+    setattr(Stacked, _name, _as_the_inner_codec(_name))
+
+
+def per_expert(codec: Codec | None, layout: str | None) -> Codec | None:
+    """`codec` for a stack in this layout, if there is one. A code without scales treats all values alike anyway."""
+    is_needed = codec is not None and not isinstance(codec, Stacked) and not (codec.idempotent and not codec.grouping)
+    return Stacked(codec, layout) if codec is not None and layout is not None and is_needed else codec
+
+
+def _nth(key: Key, at: int) -> Key:
+    """Another key for each matrix, or all would get the same random bits."""
+    return None if key is None else key ^ (at * 0x9E3779B97F4A7C15 % 2**62)
+
+
+@dataclass(frozen=True)
+class Filters(Codec):
+    """`codec` on a convolution's weight as its matmul reads it: in each of the `groups`, a row for each filter."""
+
+    codec: Codec
+    groups: int
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return x.reshape(self.groups, len(x) // self.groups, -1)
+
+    def round_trip(self, x: Tensor, key: Key, axis: int | None) -> Tensor:
+        return self.codec(self._rows(x), key, -1).reshape(x.shape)
+
+    def size_bits(self, x: Tensor, axis: int | None = None) -> int | Tensor:
+        return self.codec.size_bits(self._rows(x), -1)
+
+    def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
+        return self.codec.pack(self._rows(x), key, -1)
+
+    def unpack(self, packed: Packed) -> Tensor:
+        shape = tuple(self._rows(torch.empty(packed.shape, device="meta")).shape)
+        return self.codec.unpack(replace(packed, codec=self.codec, shape=shape, axis=-1)).reshape(packed.shape)
+
+    def fields(self) -> dict[str, Any]:
+        return self.codec.fields() | {"filter_groups": self.groups}
+
+    def __str__(self) -> str:
+        return f"{self.codec} over {self.groups} groups of filters"
