@@ -67,6 +67,7 @@ SCALED = [
         "bfp5@tensor:sr",
     ),
     *("nvfp4", "nvfp4:sr", "dyn8", "dyn8:sr", "dyn4", "dyn4@5:sr", "udyn8", "udyn8:sr", "udyn4", "udyn4@tensor:floor"),
+    *("nvfp4:torchao", "nvfp4:pos", "int4@5:twolevel:floor"),
     *("nf4", "nf4@channel:sr", "nf4:rtz", "sign", "sign@channel", "sign@32"),
 ]
 STATISTICAL = ["smaq", "smaq:rne:clip:nonneg", "smaq:sample", "smaq:floor:range", "s2fp8", "s2fp8:sr"]

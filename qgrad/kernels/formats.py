@@ -15,6 +15,7 @@ SCALE_RULES = (None, "absmax", "affine", "pow2_floor", "pow2_ceil", "two_level")
 FULL_RANDOM_BITS = 23
 SMALLEST_SCALE = 2.0**-126  # keeps the reciprocal finite
 LARGEST_SCALE = (2 - 2.0**-23) * 2.0**127
+SMALLEST_E4M3, SMALLEST_NORMAL_E4M3 = 2.0**-9, 2.0**-6
 HEADER_BYTES = 8  # SmaQ's and S2FP8's two float32 statistics
 _BINADES = 32
 
@@ -57,6 +58,7 @@ class Element(Format):
         limit: The largest magnitude after scaling back.
         positive_floor: What a positive value is raised to before rounding, if it is smaller.
         least: What a positive result is raised to after scaling back, so that a 16-bit dtype keeps it.
+        scale_floor: What a two-level scale's e4m3 is raised to.
     """
 
     bits: int
@@ -71,6 +73,7 @@ class Element(Format):
     limit: float = math.inf
     positive_floor: float = 0.0
     least: float = 0.0
+    scale_floor: float = 0.0
 
     @property
     def needs_float64(self) -> bool:
@@ -81,6 +84,11 @@ class Element(Format):
     def scale_bits(self) -> int:
         """The bits of one stored scale."""
         return 0 if self.scale_rule is None else 32 if self.scale_rule in ("absmax", "affine") else 8
+
+    @property
+    def least_tensor_scale(self) -> float:
+        """The floor of a two-level scale's float32, which keeps its product with a positive e4m3 normal."""
+        return SMALLEST_SCALE / max(self.scale_floor, SMALLEST_E4M3)
 
     def section_bits(self, count: int, groups: int) -> tuple[int, int, int, int]:
         """The bits of the tensor's scale, the groups' scales, the zero points and the codes, in that order."""
@@ -94,8 +102,8 @@ class Element(Format):
 
     def _write_record(self, kind: int, shape: tuple[int, int, int, int, int], table: bytes = b"") -> None:
         modes = ROUNDINGS.index(self.rounding), OVERFLOWS.index(self.overflow), SCALE_RULES.index(self.scale_rule)
-        limits = map(to_float32, (self.low, self.high, self.largest, self.limit, self.positive_floor))
-        record = struct.pack("12i5f", kind, *modes, self.random_bits, self.bits, self.signed, *shape, *limits)
+        limits = map(to_float32, (self.low, self.high, self.largest, self.limit, self.positive_floor, self.scale_floor))
+        record = struct.pack("12i6f", kind, *modes, self.random_bits, self.bits, self.signed, *shape, *limits)
         self._seal(record + table)
 
 

@@ -17,6 +17,7 @@ from qgrad.codecs.names.spelling import EXAMPLES, NAMED_FORMATS
         "smaq:clip:nonneg",
         "smaq:sr4",
         "nf4@32",
+        "nvfp4:sr:torchao",
     ],
 )
 def test_a_canonical_name_spells_itself(name):

@@ -55,7 +55,67 @@ def test_nvfp4_matches_torchao(spread):
     expected = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max())).dequantize(
         torch.float32
     )
-    assert torch.equal(qgrad.codec("nvfp4")(x), expected)
+    assert torch.equal(qgrad.codec("nvfp4:torchao")(x), expected)
+
+
+@pytest.mark.parametrize(("option", "mode"), [("", "floor"), (":pow2up", "rceil")])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("mxfp8", "float8_e4m3fn"), ("mxfp8_e5m2", "float8_e5m2"), ("mxfp4", "float4_e2m1fn_x2")]
+)
+def test_mx_matches_torchao(name, dtype, option, mode):
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode
+
+    x = torch.randn(64, 64) * (torch.randn(64, 1) * 3).exp()
+    expected = MXTensor.to_mx(x, getattr(torch, dtype), 32, ScaleCalculationMode(mode)).dequantize(torch.float32)
+    assert torch.equal(qgrad.codec(name + option)(x), expected)
+
+
+def nvfp4_by_nvidias_definition(x):
+    """The values and the scales' bytes, in float64 and with gfloat's roundings."""
+    blocks = x.double().view(-1, 16).numpy()
+    tensor_scale = np.abs(blocks).max() / (448 * 6)
+    scales = gfloat.round_ndarray(formats.format_info_ocp_e4m3, np.abs(blocks).max(1) / 6 / tensor_scale, sat=True)
+    steps = scales[:, None] * tensor_scale
+    values = gfloat.round_ndarray(formats.format_info_ocp_e2m1, blocks / np.where(steps, steps, 1), sat=True) * steps
+    return torch.from_numpy(values).view_as(x), gfloat.encode_ndarray(formats.format_info_ocp_e4m3, scales).tolist()
+
+
+@pytest.mark.parametrize("tensor_scale", [1, 2.0**-117, 2.0**100])
+def test_nvfp4_takes_every_e4m3_as_a_scale(tensor_scale):
+    points = torch.from_numpy(gfloat.decode_ndarray(formats.format_info_ocp_e4m3, np.arange(127)))
+    halves = (points[1:] + points[:-1]) / 2
+    wanted = torch.cat([points, halves, halves * (1 - 2**-12), halves * (1 + 2**-12)])
+    x = (torch.cat([torch.ones(len(wanted), 1), torch.rand(len(wanted), 15) * 2 - 1], 1) * 6 * wanted[:, None]).float()
+    x, codec = x * tensor_scale, qgrad.codec("nvfp4")
+    (values, scale_bytes), packed = nvfp4_by_nvidias_definition(x), codec.encode(x)
+    assert packed.data[4 : 4 + len(x)].tolist() == scale_bytes and set(scale_bytes) == set(range(127))
+    assert torch.equal(codec(x).double(), values) and torch.equal(packed.decode().double(), values)
+
+
+def test_nvfp4_beside_an_outlier():
+    x = torch.randn(64, 64) * (torch.randn(64, 1) * 2).exp()
+    x[0, 0] = 1e6
+    expected, scale_bytes = nvfp4_by_nvidias_definition(x)
+    assert set(range(9)) <= set(scale_bytes)
+    torch.testing.assert_close(qgrad.codec("nvfp4")(x).double(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4:sr", "e5m2@16:nosat:twolevel", "int4@16:twolevel", "nf4@16:twolevel"])
+def test_a_block_whose_scale_rounds_to_zero_is_zero_and_not_clipped(name):
+    x, codec = torch.cat([torch.ones(16), torch.linspace(-1e-6, 1e-6, 16)]), qgrad.codec(name)
+    assert not codec(x)[16:].any() and not codec.encode(x).decode()[16:].any() and not codec.clipped(x)[16:].any()
+
+
+@pytest.mark.parametrize(("name", "sign"), [("nvfp4:pos", 1), ("nvfp4:ceil", 1), ("nvfp4:floor", -1)])
+def test_no_scale_of_zero_where_values_must_not_shrink(name, sign):
+    x = torch.tensor([2688.0] * 16 + [1e-9] * 16) * sign
+    assert qgrad.codec(name)(x)[-1] == sign * 0.5 * 2**-9
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4:torchao"])
+def test_the_smallest_scales_have_finite_reciprocals(name):
+    x = torch.tensor([0, 1, 2, 6] * 4) * 2.0**-126
+    assert torch.equal(qgrad.codec(name)(x), x)
 
 
 def integer_probes(low, high, step):

@@ -9,6 +9,13 @@ from released.v1.files import STORED, load_json
 import qgrad
 
 
+def as_released(name):
+    """Two-level scales have gained subnormals since, and the option `torchao` leaves them out."""
+    if name.startswith("nvfp4") or name.endswith(":twolevel"):
+        name = f"{name.removesuffix(':twolevel')}:torchao"
+    return qgrad.codec(name)
+
+
 def stored_codings(sample):
     """The input, and for each name its round trip and its packed form."""
     (like, names, axis), arrays = SAMPLES[sample], np.load(STORED / "bits.npz")
@@ -47,14 +54,14 @@ def same_bytes(name, actual, expected):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_round_trips(sample, backend):
     x, codings = stored_codings(sample)
-    now = {name: packed.codec(x, KEY, packed.axis) for name, (_, packed) in codings.items()}
+    now = {name: as_released(name)(x, KEY, packed.axis) for name, (_, packed) in codings.items()}
     assert [name for name, (values, _) in codings.items() if not same_values(name, now[name], values)] == []
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_packed_bytes(sample, backend):
     x, codings = stored_codings(sample)
-    now = {name: packed.codec.encode(x, KEY, packed.axis) for name, (_, packed) in codings.items()}
+    now = {name: as_released(name).encode(x, KEY, packed.axis) for name, (_, packed) in codings.items()}
     assert [name for name, (_, packed) in codings.items() if not same_bytes(name, now[name], packed)] == []
 
 

@@ -15,13 +15,20 @@ from qgrad.codecs.wrappers.ranged import Ranged
 from qgrad.codecs.wrappers.square import Square
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
 from qgrad.kernels import dispatch
-from qgrad.kernels.formats import FULL_RANDOM_BITS, ROUNDINGS, SMALLEST_SCALE, Element
+from qgrad.kernels.formats import (
+    FULL_RANDOM_BITS,
+    ROUNDINGS,
+    SMALLEST_E4M3,
+    SMALLEST_NORMAL_E4M3,
+    SMALLEST_SCALE,
+    Element,
+)
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
 Scale = str | int | None
 
-SCALE_RULES = ("float32", "pow2_floor", "pow2_ceil", "two_level")
+SCALE_RULES = ("float32", "pow2_floor", "pow2_ceil", "two_level", "two_level_normal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +153,8 @@ class ElementCodec(RoundingCodec, KernelCodec):
 
     Args:
         scale: What shares a scale: None, "tensor", "channel" or a block length.
-        scale_rule: float32, pow2_floor and pow2_ceil (stored as E8M0), or two_level (e4m3 under a float32).
+        scale_rule: float32, pow2_floor and pow2_ceil (stored as E8M0), two_level (e4m3 under a float32), or
+            two_level_normal (the same without subnormal e4m3s).
         keep_positive: Never decode a positive value to zero, as second moments require.
     """
 
@@ -189,6 +197,10 @@ class ElementCodec(RoundingCodec, KernelCodec):
             rule = bare.scale_rule or ("absmax" if self.scale_rule == "float32" else self.scale_rule)
             limit = torch.finfo(dtype).max if bare.overflow == "saturate" else math.inf
             fields |= {"scale_rule": rule, "largest": largest, "limit": limit}
+            if rule == "two_level_normal":
+                fields |= {"scale_rule": "two_level", "scale_floor": SMALLEST_NORMAL_E4M3}
+            elif rule == "two_level" and (self.keep_positive or self.rounding in ("floor", "ceil")):
+                fields["scale_floor"] = SMALLEST_E4M3  # a scale of 0 would round toward zero
             if self.keep_positive and dtype.itemsize == 2:
                 fields["least"] = smallest_of_dtype(dtype)
         return replace(bare, **fields)

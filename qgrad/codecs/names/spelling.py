@@ -58,6 +58,7 @@ OPTIONS: dict[str, tuple[str, Any]] = {
     "pow2": ("scale_rule", "pow2_floor"),
     "pow2up": ("scale_rule", "pow2_ceil"),
     "twolevel": ("scale_rule", "two_level"),
+    "torchao": ("scale_rule", "two_level_normal"),
     "nosub": ("subnormals", False),
     "pos": ("keep_positive", True),
     "clip": ("tail", "clip"),

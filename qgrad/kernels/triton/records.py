@@ -51,7 +51,7 @@ def slot(name: str) -> int:
     """Where a number lies in a record. The list stands here so that Triton's cache sees a change to it."""
     names = (
         "low high clip_low clip_high largest largest_scaled limit positive_floor least random_mask random_bias bits "
-        "per_step step period per_period first_code spare_bits "
+        "scale_floor least_tensor_scale per_step step period per_period first_code spare_bits "
         "lowest half_steps per_steps addend beyond man_bits infinity_code nan_code last_number "
         "shift first_step segments_at values_at "
         "escape_from keeps_positive main_threshold outlier_threshold main_codes outlier_codes per_main_step "
@@ -81,7 +81,8 @@ def _common(element: Element, kind: str, **traits: bool) -> tuple[Form, dict[str
     rule, slack = element.scale_rule or "none", 1 + 2.0**-20 if element.scale_rule == "absmax" else 1.0
     ends = (-0.5, element.high + 0.5) if rule == "affine" else (element.low * slack, element.high * slack)
     form = Form(kind, element.rounding, element.overflow, rule, element.positive_floor > 0, element.least > 0, **traits)
-    numbers = {name: float(getattr(element, name)) for name in ("largest", "limit", "positive_floor", "least")}
+    names = ("largest", "limit", "positive_floor", "least", "scale_floor", "least_tensor_scale")
+    numbers = {name: float(getattr(element, name)) for name in names}
     numbers |= {"clip_low": ends[0], "clip_high": ends[1], "largest_scaled": 448.0 * element.largest}
     return form, numbers | {"bits": element.bits}
 

@@ -21,7 +21,7 @@ struct Element {
   int32_t min_exponent, subnormals;
   Specials specials;
   int32_t zero_code;  // of a tapered table, else -1
-  float low, high, largest, limit, positive_floor;
+  float low, high, largest, limit, positive_floor, scale_floor;
 };
 
 struct Groups {

@@ -120,7 +120,8 @@ class Scales {
     each_span<TILE>(job_.groups.count, 1, [&](int64_t first, int count) {
       most = larger(most, largest_lane(lane_maxima<POSITIVE>(up_ + first, count)));
     });
-    tensor_scale_ = smaller(larger(most / (448.0f * job_.element.largest), 0x1p-120f), 0x1p119f);
+    const float least = SMALLEST_NORMAL / larger(job_.element.scale_floor, 0x1p-9f);
+    tensor_scale_ = smaller(larger(most / (448.0f * job_.element.largest), least), 0x1p119f);
     if (packed_) memcpy(packed_, &tensor_scale_, 4);
   }
 
@@ -128,7 +129,17 @@ class Scales {
     return span == 0.0f ? Floats{} : clamp(quotient, splat(SMALLEST_NORMAL), splat(LARGEST_FLOAT));
   }
 
-  static INLINE Floats e4m3_value(Words code) { return (Floats)(((code & 127u) + (120u << 3)) << 20); }
+  // Read as a normal number, a subnormal code is 2^-7 plus half of its value.
+  static INLINE Floats e4m3_value(Words code) {
+    const Floats normal = (Floats)(((code & 127u) + (120u << 3)) << 20);
+    return normal < 0x1p-6f ? (normal - 0x1p-7f) * 2.0f : normal;
+  }
+
+  // Floats from 2^14 on lie 2^-9 apart, so the sum rounds to a subnormal code.
+  static INLINE Words e4m3_code(Floats value) {
+    const Words bits = (Words)value, normal = ((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20) - (120u << 3);
+    return value < 0x1p-6f ? (Words)(value + 0x1p14f) & 15u : normal;
+  }
 
   // What a stored scale stands for.
   INLINE Floats scale_of(Words code) const {
@@ -145,10 +156,8 @@ class Scales {
       const Floats span = most + below;
       return (Words)float_scale(span, span < INF ? span / largest : most / largest + below / largest);
     }
-    if (rule_ == TWO_LEVEL) {
-      const Words wanted = (Words)clamp(most / largest / tensor_scale_, splat(0x1p-6f), splat(448.0f));
-      return ((wanted + 0x7ffffu + (wanted >> 20 & 1u)) >> 20) - (120u << 3);
-    }
+    if (rule_ == TWO_LEVEL)
+      return e4m3_code(clamp(most / largest / tensor_scale_, splat(job_.element.scale_floor), splat(448.0f)));
     Ints exponent = ((Ints)most >> 23) - ((Ints)largest >> 23) + 127;
     if (rule_ == POW2_CEIL)
       exponent -= (((Words)most & MANTISSA_BITS) > ((Words)largest & MANTISSA_BITS)) & (most >= SMALLEST_NORMAL);
@@ -164,7 +173,7 @@ class Scales {
       const Words code = code_of(load(up_ + group, lanes), zero);
       const Floats down = scale_of(code), divisor = scale_bits() == 32 ? at_least(down, splat(SMALLEST_NORMAL)) : down;
       // Not 1 / down for E8M0: where subnormals are flushed, that is infinite for a block of zeros.
-      const Floats up = rule_ == TWO_LEVEL    ? 1.0f / tensor_scale_ / e4m3_value(code)
+      const Floats up = rule_ == TWO_LEVEL    ? 1.0f / tensor_scale_ / at_least(e4m3_value(code), splat(0x1p-9f))
                         : scale_bits() == 32 ? 1.0f / divisor
                                              : scale_of(254u - code);
       store(up_ + group, up, lanes);

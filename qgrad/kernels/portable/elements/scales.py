@@ -6,7 +6,8 @@ With m the group's largest magnitude and L the element format's largest value:
 - affine: the float32 (max - min) / L over a range that includes 0, and the code of 0.
 - pow2_floor: 2^(floor(log2 m) - floor(log2 L)), stored as E8M0. It may clip the largest values.
 - pow2_ceil: the smallest power of two that is at least m / L, stored as E8M0.
-- two_level: a float32 s = (the tensor's m) / (448 L), times the normal e4m3 nearest to m / L / s.
+- two_level: a float32 s = (the tensor's m) / (448 L), times the e4m3 nearest to m / L / s, or the element's
+  `scale_floor` if that is more. A group whose e4m3 is 0 decodes to zeros.
 """
 
 import math
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qgrad.kernels.formats import LARGEST_SCALE, SMALLEST_SCALE, Element
+from qgrad.kernels.formats import LARGEST_SCALE, SMALLEST_E4M3, SMALLEST_NORMAL_E4M3, SMALLEST_SCALE, Element
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.portable.elements.bits import exponent_of, power_of_two
 from qgrad.kernels.portable.pieces import piece_length
@@ -36,14 +37,26 @@ class Scales(NamedTuple):
         if element.scale_bits == 32:
             return 1 / self.stored.clamp(min=SMALLEST_SCALE), self.stored
         if self.tensor_scale is not None:
-            e4m3 = (((self.stored & 127).int() + _E4M3_REBIAS) << 20).view(torch.float32)
-            return 1 / self.tensor_scale / e4m3, self.tensor_scale * e4m3
+            e4m3 = _e4m3_value((self.stored & 127).int())
+            # Under a scale of 0 the codes do not matter, but they must stay in range.
+            return 1 / self.tensor_scale / e4m3.clamp(min=SMALLEST_E4M3), self.tensor_scale * e4m3
         # Not 1 / down: where subnormals are flushed that is infinite for a block of zeros, which would become NaN.
         return _e8m0(254 - self.stored), _e8m0(self.stored)
 
 
 def _e8m0(code: Tensor) -> Tensor:
     return torch.where(code < 0, 0, (code.int() << 23).clamp(min=1 << 22)).view(torch.float32)
+
+
+def _e4m3_value(code: Tensor) -> Tensor:
+    return torch.where(code < 8, code.float() * SMALLEST_E4M3, ((code + _E4M3_REBIAS) << 20).view(torch.float32))
+
+
+def _e4m3_code(value: Tensor) -> Tensor:
+    """The nearest, for float32s from 0 to 448. Ties go to the even code."""
+    bits = value.view(torch.int32)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - _E4M3_REBIAS
+    return torch.where(value < SMALLEST_NORMAL_E4M3, (value / SMALLEST_E4M3).round().int(), normal)
 
 
 def _divide(x: Tensor, number: float) -> Tensor:
@@ -104,9 +117,10 @@ def derive_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor
         return _float_scales(below, above, element)
     most = torch.maximum(below, above)
     if element.scale_rule == "two_level":
-        tensor_scale = _divide(most.amax(0, keepdim=True), 448 * element.largest).clamp(2.0**-120, 2.0**119).float()
-        wanted = (_divide(most, element.largest) / tensor_scale).clamp(2.0**-6, 448).float().view(torch.int32)
-        return Scales(((wanted + 0x7FFFF + ((wanted >> 20) & 1)) >> 20) - _E4M3_REBIAS, tensor_scale=tensor_scale)
+        tensor_scale = _divide(most.amax(0, keepdim=True), 448 * element.largest)
+        tensor_scale = tensor_scale.clamp(element.least_tensor_scale, 2.0**119).float()
+        wanted = (_divide(most, element.largest) / tensor_scale).clamp(element.scale_floor, 448).float()
+        return Scales(_e4m3_code(wanted), tensor_scale=tensor_scale)
     fraction, top = math.frexp(element.largest)
     exponent = exponent_of(most)
     if element.scale_rule == "pow2_ceil":

@@ -36,7 +36,16 @@ def _e8m0(code: tl.tensor) -> tl.tensor:
 
 @device_function
 def _e4m3(code: tl.tensor) -> tl.tensor:
-    return floats(((code & 127) + (120 << 3)) << 20)
+    normal = floats(((code & 127) + (120 << 3)) << 20)
+    return tl.where(normal < 2.0**-6, (normal - 2.0**-7) * 2.0, normal)  # a subnormal code reads as 2^-7 plus its half
+
+
+@device_function
+def _nearest_e4m3(wanted: tl.tensor) -> tl.tuple:
+    """The value and its code. Floats lie one e4m3 step apart from the addend on, so the sum rounds for us."""
+    addend = floats(tl.maximum(words(wanted) & 0x7F800000, 121 << 23) + (20 << 23))
+    total = wanted + addend
+    return total - addend, (words(total) & 31) + (words(addend) >> 20) - (141 << 3)
 
 
 @device_function
@@ -54,7 +63,8 @@ def down_of(stored: tl.tensor, tensor_scale: tl.tensor, RULE: tl.constexpr) -> t
 def tensor_scale_of(top: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     """A two-level scale's float32, from where the tensor's largest magnitude lies."""
     if RULE == "two_level":
-        return clamp(tl.div_rn(tl.load(top), number(record, "largest_scaled")), 2.0**-120, 2.0**119)
+        wanted = tl.div_rn(tl.load(top), number(record, "largest_scaled"))
+        return clamp(wanted, number(record, "least_tensor_scale"), 2.0**119)
     else:
         return number(record, "largest")
 
@@ -77,16 +87,16 @@ def _derive(
         if RULE == "affine":
             zero = at_most(round_even(tl.div_rn(below, divisor)), number(record, "high"))
     elif RULE == "two_level":
-        wanted = words(clamp(tl.div_rn(tl.div_rn(span, largest), tensor_scale), 2.0**-6, 448.0))
-        stored = ((wanted + 0x7FFFF + ((wanted >> 20) & 1)) >> 20) - (120 << 3)
-        up = tl.div_rn(tl.div_rn(one, tensor_scale), _e4m3(stored))
+        wanted = tl.div_rn(tl.div_rn(span, largest), tensor_scale)
+        e4m3, stored = _nearest_e4m3(clamp(wanted, number(record, "scale_floor"), 448.0))
+        up = tl.div_rn(tl.div_rn(one, tensor_scale), at_least(e4m3, 2.0**-9))
     else:
         exponent = (words(span) >> 23) - (words(largest) >> 23) + 127
         if RULE == "pow2_ceil":
             exponent += (((words(span) & 0x7FFFFF) > (words(largest) & 0x7FFFFF)) & (span >= 2.0**-126)).to(tl.int32)
         stored = tl.minimum(tl.maximum(exponent, 0), 254)
         up = _e8m0(254 - stored)
-    return stored, up, down_of(stored, tensor_scale, RULE), zero
+    return stored, up, tensor_scale * e4m3 if RULE == "two_level" else down_of(stored, tensor_scale, RULE), zero
 
 
 @device_function
