@@ -75,7 +75,7 @@ def test_a_table_goes_to_a_device_once_and_waits_until_it_is_there(monkeypatch):
     assert made == [x.device] * 2  # the thresholds and the entries
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4:sr", "mxint8", "bfp8"])
+@pytest.mark.parametrize("name", [*SCALED, "s2fp8", "smaq"])
 def test_a_block_of_zeros_survives_flushed_subnormals(backend, name):
     torch.set_flush_denormal(True)
     try:

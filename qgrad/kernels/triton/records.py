@@ -6,6 +6,8 @@ Widths, limits and tables are all among the numbers, so a sweep over them runs o
 import functools
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +62,21 @@ def slot(name: str) -> int:
     return names.split().index(name)
 
 
+@contextmanager
+def _with_subnormals() -> Iterator[None]:
+    """A record is for the device and is kept, so it must not depend on whether this thread flushes subnormals now."""
+    flushes = math.ldexp(1.0, -1074) == 0
+    if flushes:
+        torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        if flushes:
+            torch.set_flush_denormal(True)
+
+
 @functools.lru_cache(maxsize=1024)
+@_with_subnormals()
 def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple[Form, Tensor]:
     """The form and the record of the format with this `text`. It is uploaded once."""
     described: Any = parse_format(text)

@@ -165,3 +165,16 @@ def test_random_bits_past_2_to_the_32(device):
     indices, key = torch.tensor([5, 2**31 + 5, 2**32 + 5, 2**40]), -(2**62) + 3
     random_words_kernel[(1,)](found := indices.to(device, copy=True), key)
     assert found.tolist() == random_words(key, indices).tolist()
+
+
+def test_a_format_first_met_while_subnormals_are_flushed(triton):
+    from qgrad.kernels.triton.records import record_of
+
+    record_of.cache_clear()
+    torch.set_flush_denormal(True)
+    try:
+        qgrad.codec("sign")(torch.ones(2))
+        assert torch.tensor(2.0**-126) / 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert qgrad.codec("sign")(torch.tensor([-(2.0**-130), 2.0])).tolist() == [-1, 1]
