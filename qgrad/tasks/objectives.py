@@ -1,6 +1,8 @@
 """What a model is trained for: a loss, and the scores of a split."""
 
 import math
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ from torch.nn import functional
 from qgrad.errors import SettingError
 from qgrad.tasks.scores import f1, pearson, spearman
 
+MASKED = -100  # the target that torch's cross-entropy ignores
+
 
 class Objective:
     """A loss and its scores. A split is scored from one row per example, so batches and ranks do not matter."""
@@ -20,9 +24,17 @@ class Objective:
         """The mean over the batch."""
         raise NotImplementedError
 
+    def counted_targets(self, targets: Tensor) -> int:
+        """How many terms that mean has. It is the batch's weight among those of a step, on all ranks."""
+        return len(targets)
+
     def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """What `scores` needs to know of each example: a matrix with one row for each."""
         raise NotImplementedError
+
+    def joined_rows(self, rows: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        """The rows of a split, from each batch's float64 `rows` and `counted_targets`."""
+        return torch.cat(list(rows))
 
     def scores(self, rows: Tensor) -> dict[str, float]:
         """The `loss`, and any other figures, from the float64 rows of a whole split."""
@@ -30,15 +42,43 @@ class Objective:
 
 
 class Classification(Objective):
-    """Cross-entropy over the last axis, and accuracy. Targets are class indices: one an example, or one a token."""
+    """Cross-entropy over the last axis, and accuracy. Targets are class indices: one an example, or one a token.
+
+    Targets of -100 do not count, and all others weigh alike. A row holds an example's summed loss and hits, divided
+    by the mean number of counted targets per example, so that the mean of the rows is that over those targets.
+    """
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(*_flat(outputs, targets))
+        loss = functional.cross_entropy(*_flat(outputs, targets))
+        # The mean of nothing is NaN, though its gradient is 0. This way no device is waited for, and no mask saved.
+        loss.detach().masked_fill_(~_is_counted(targets).any(), 0)
+        return loss
+
+    def counted_targets(self, targets: Tensor) -> int:
+        return int(_is_counted(targets).sum())
 
     def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits, classes = _flat(outputs, targets)
+        logits, classes = _flat(_widened(outputs), targets)
         figures = functional.cross_entropy(logits, classes, reduction="none"), (logits.argmax(1) == classes).float()
-        return torch.stack([figure.view(len(targets), -1).mean(1) for figure in figures], 1)
+        means = torch.stack([figure.view(len(targets), -1).mean(1) for figure in figures], 1)
+        counted = _is_counted(classes).sum().clamp(min=1).to(means.dtype)
+        return means * (torch.full_like(counted, len(classes)) / counted)
+
+    def joined_rows(self, rows: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        examples, total = sum(map(len, rows)), sum(counts)
+        weights = [count * examples / max(total * len(own), 1) for own, count in zip(rows, counts, strict=True)]
+        if set(weights) == {1}:
+            return super().joined_rows(rows, counts)
+        if not _is_built_in(self.rows):
+            warnings.warn(
+                f"{type(self).__name__} has rows of its own, so its scores may weigh batches by their examples and not "
+                "by their counted targets. Define joined_rows(rows, counts) to say how they are weighed.",
+                stacklevel=2,
+            )
+            return super().joined_rows(rows, counts)
+        return torch.cat(
+            [torch.cat([own[:, :2] * weight, own[:, 2:]], 1) for own, weight in zip(rows, weights, strict=True)]
+        )
 
     def scores(self, rows: Tensor) -> dict[str, float]:
         loss, accuracy = rows.numpy()[:, :2].mean(0).tolist()
@@ -61,7 +101,7 @@ class BinaryClassification(Classification):
         return torch.column_stack([super().rows(outputs, targets), outputs.argmax(1), targets])
 
     def scores(self, rows: Tensor) -> dict[str, float]:
-        predicted, true = rows.numpy().T[2:]
+        predicted, true = rows[rows[:, 3] != MASKED].numpy().T[2:]
         return super().scores(rows) | {"f1": f1(predicted, true), "matthews": pearson(predicted, true)}
 
 
@@ -90,7 +130,7 @@ class Regression(Objective):
         return functional.mse_loss(*_paired(outputs, targets))
 
     def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return torch.stack(_paired(outputs, targets), 1)
+        return torch.stack(_paired(_widened(outputs), targets), 1)
 
     @np.errstate(all="ignore")  # a diverged run's predictions are not finite
     def scores(self, rows: Tensor) -> dict[str, float]:
@@ -104,6 +144,18 @@ class Regression(Objective):
             "pearson": pearson(predicted, true),
             "spearman": spearman(predicted, true),
         }
+
+
+def _is_counted(targets: Tensor) -> Tensor:
+    return targets.long() != MASKED  # a uint8 would take it for class 156
+
+
+def _is_built_in(method: Any) -> bool:
+    return getattr(method, "__module__", None) == __name__
+
+
+def _widened(outputs: Tensor) -> Tensor:
+    return outputs.float() if outputs.dtype.itemsize < 4 else outputs
 
 
 def _paired(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +191,36 @@ class WithAuxiliary(NamedTuple):
 
 def training_loss(objective: Objective, output: Any, targets: Tensor) -> Tensor:
     """The loss of what a model returns."""
-    loss = objective.loss(predictions(output), targets)
+    return _over_heads(output, lambda head: objective.loss(head, targets))
+
+
+def empty_loss(output: Any) -> Tensor:
+    """The loss of a batch in which nothing counts: a 0 whose backward pass reaches every head, as other ranks' do."""
+    return _over_heads(output, lambda head: head[:0].sum())
+
+
+def logged_loss(objective: Objective, output: Any, targets: Tensor, loss: Tensor) -> Tensor:
+    """The `training_loss` as a figure: a 16-bit one is computed again in float32, unless it is the user's own."""
+    if loss.dtype.itemsize >= 4 or not _is_built_in(objective.loss):
+        return loss.detach()
+    return _over_heads(output, lambda head: objective.loss(head.detach().float(), targets))
+
+
+def _over_heads(output: Any, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+    loss = loss_of(predictions(output))
     for head in output.auxiliary if isinstance(output, WithAuxiliary) else ():
-        loss = loss + output.weight * objective.loss(head, targets)
+        loss = loss + output.weight * loss_of(head)
     return loss
+
+
+def counted_targets(objective: Objective, targets: Tensor) -> int:
+    """The method of that name, which an objective that is no subclass of `Objective` may lack."""
+    return int(getattr(objective, "counted_targets", len)(targets))
+
+
+def split_scores(objective: Objective, rows: Sequence[Tensor], counts: Sequence[int]) -> dict[str, float]:
+    """The scores of a split, from each batch's `rows` and `counted_targets`."""
+    wide = [own.double() for own in rows]
+    return objective.scores(
+        objective.joined_rows(wide, counts) if hasattr(objective, "joined_rows") else torch.cat(wide)
+    )

@@ -1,6 +1,6 @@
 """One training phase: a model, its optimizer, and how a step turns batches into an update."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from qgrad.nn.quantizers.ranges import range_sources
 from qgrad.optim import LossScaler
 from qgrad.optim.exchange import GradientExchange
 from qgrad.tasks.batches import Batch, call
-from qgrad.tasks.objectives import Objective, training_loss
+from qgrad.tasks.objectives import Objective, empty_loss, logged_loss, training_loss
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.machine import ranks
 from qgrad.training.machine.memory import memory_figures
@@ -51,6 +51,24 @@ class Phase:
     code_loss: Callable[[Tensor], Tensor] | None = None
     saved: Codec | None = None
     exchange: Exchange = Exchange()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How much each of this rank's batches counts in a step.
+
+    Attributes:
+        counts: The counted targets of each.
+        total, examples: The counted targets and the examples of the whole step, on all ranks.
+    """
+
+    counts: Sequence[int]
+    total: int
+    examples: int
+
+    def shares(self, of: int) -> list[float]:
+        """Each batch's part of a whole. One division of integers is exact where every example counts alike."""
+        return [count * of / max(self.total, 1) for count in self.counts]
 
 
 class Learner:
@@ -91,12 +109,13 @@ class Learner:
                 self._eager, backend="inductor" if settings.compile is True else settings.compile
             )
 
-    def step(self, batches: Iterable[Batch], count: int, examples: int, is_measured: bool) -> float:
-        """Learn from `count` batches, this rank's part of `examples`. Returns its part of their mean loss.
+    def step(self, batches: Iterable[Batch], weights: Weights, is_measured: bool) -> float:
+        """Learn from this rank's batches. Returns its part of the step's mean loss.
 
         It waits for the device once: at the end or, under a dynamic loss scale, before the update.
         """
-        phase, shares = self.phase, []
+        phase, shares = self.phase, weights.shares(of=1)
+        factors = weights.shares(of=weights.examples) if self._settings.reduction == "sum" else shares
         unread: dict[int | str, Any] = {}  # each batch's loss by its number, and other figures by name
         self.steps += 1
         phase.optimizer.zero_grad()
@@ -106,9 +125,8 @@ class Learner:
             # Once DDP has found no buffers it stops looking, but observers and a later policy make theirs after that.
             ranks.share_buffers(phase.model)
         for number, batch in enumerate(batches, 1):
-            with self._eager.no_sync() if self._exchange is not None and number < count else nullcontext():
-                shares.append(len(batch[1]) / examples)
-                unread[number] = self._backward(batch, shares[-1], is_measured)
+            with self._eager.no_sync() if self._exchange is not None and number < len(shares) else nullcontext():
+                unread[number] = self._backward(batch, factors[number - 1], is_measured)
         self._figures = {"train/lr": float(phase.optimizer.param_groups[0].get("lr") or 0)}
         if is_measured or self._settings.clip_norm is not None:
             norm = self._clip()
@@ -131,20 +149,19 @@ class Learner:
             total += read[number] * share
         return total
 
-    def _backward(self, batch: Batch, share: float, is_measured: bool) -> Tensor:
+    def _backward(self, batch: Batch, weight: float, is_measured: bool) -> Tensor:
         (inputs, targets), phase = batch, self.phase
         with compress_saved(phase.saved) if phase.saved is not None or is_measured else nullcontext() as saved:
             output = call(self._eager if is_measured else self._compiled, inputs)
-            loss = training_loss(self._objective, output, targets)
+            loss = training_loss(self._objective, output, targets) if weight else empty_loss(output)
         self._saved_bytes = saved.held_bytes if saved is not None else 0
-        weight = len(targets) if self._settings.reduction == "sum" else share
         coded = loss if weight == 1 else loss * weight
         coded = coded if phase.code_loss is None else phase.code_loss(coded)
         if self._scaler is None:
             coded.backward()
         else:
             self._scaler.backward(coded)
-        return loss.detach()
+        return logged_loss(self._objective, output, targets, loss)
 
     def _clip(self) -> Tensor:
         """Returns the norm before clipping."""

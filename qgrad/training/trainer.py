@@ -17,8 +17,8 @@ from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
 from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
-from qgrad.tasks.objectives import predictions
-from qgrad.training.learner import Learner, Phase
+from qgrad.tasks.objectives import counted_targets, predictions, split_scores
+from qgrad.training.learner import Learner, Phase, Weights
 from qgrad.training.machine import ranks
 from qgrad.training.machine.randomness import aside, random_state, set_random_state
 from qgrad.training.machine.signals import HeldSignals
@@ -76,8 +76,8 @@ class Trainer:
         with bar, signals.holding():
             for loss, figures in self._steps(learner, steps):
                 is_old = time.monotonic() - saved_at >= 60 * (settings.checkpoint_minutes or math.inf)
-                losses, pending, old = ranks.gather_numbers(loss, signals.pending, is_old)
-                if self._report(learner, sum(losses), figures, steps):
+                losses, pending, old = ranks.gather_numbers(loss or 0.0, signals.pending, is_old)
+                if self._report(learner, None if loss is None else sum(losses), figures, steps):
                     bar.set_description(f"epoch {self.epoch}", refresh=False)
                     bar.set_postfix({key: value for key, value in self.scores.items() if key.startswith("val/")}, False)
                 bar.update()
@@ -94,15 +94,20 @@ class Trainer:
         return cut(order, self.settings.batch_size, least=2 * ranks.count())
 
     def _load(self, split: str, parts: Sequence[Tensor], epoch: int = 0) -> Iterator[Batch]:
-        for inputs, targets in load(getattr(self.data, split), parts, self.seed, epoch, self.settings.workers):
-            yield moved(inputs, self.device), sent(targets, self.device)
+        return load(getattr(self.data, split), parts, self.seed, epoch, self.settings.workers)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return moved(batch[0], self.device), sent(batch[1], self.device)
 
     def training_batches(self) -> Iterator[Batch]:
         """One pass that is no part of training, as for calibration. It is the same on every rank."""
-        return self._load("train", self._batches_of(epoch=0))
+        return (self._on_device(batch) for batch in self._load("train", self._batches_of(epoch=0)))
 
-    def _steps(self, learner: Learner, steps: int) -> Iterator[tuple[float, dict[str, float]]]:
-        """Take the steps that are left, and yield this rank's part of each loss, with the Meter's figures."""
+    def _steps(self, learner: Learner, steps: int) -> Iterator[tuple[float | None, dict[str, float]]]:
+        """Take the steps that are left, and yield this rank's part of each loss, with the Meter's figures.
+
+        A step in which no target counts has no loss.
+        """
         settings, model = self.settings, learner.phase.model
         while learner.steps < steps:
             epochs_done, done = divmod(learner.steps, self.steps_per_epoch)
@@ -114,23 +119,26 @@ class Trainer:
             parts = parts[: (steps - learner.steps) * settings.accumulate]
             own = [part.tensor_split(ranks.count())[ranks.index()] for part in parts] if ranks.count() > 1 else parts
             batches = self._load("train", own, self.epoch)
-            for start in range(0, len(parts), settings.accumulate):
-                sizes = [len(part) for part in parts[start : start + settings.accumulate]]
-                outcome = self._step(learner, itertools.islice(batches, len(sizes)), sizes)
+            for _ in range(0, len(parts), settings.accumulate):
+                outcome = self._step(learner, list(itertools.islice(batches, settings.accumulate)))
                 if settings.average_from is not None:
                     since = learner.steps - (settings.average_from - 1) * self.steps_per_epoch
                     if since > 0 and since % settings.average_every == 0:
                         learner.average.add()
                 yield outcome
 
-    def _step(self, learner: Learner, batches: Iterator[Batch], sizes: list[int]) -> tuple[float, dict[str, float]]:
+    def _step(self, learner: Learner, loaded: Sequence[Batch]) -> tuple[float | None, dict[str, float]]:
         figures: dict[str, float] = {}
+        # Counted before they leave the CPU and before any backward pass, whose codecs must see the final weights.
+        counts = [counted_targets(self.data.objective, targets) for _, targets in loaded]
+        by_rank = ranks.gather_numbers(sum(counts), sum(len(targets) for _, targets in loaded))
+        weights, batches = Weights(counts, *(int(sum(each)) for each in by_rank)), map(self._on_device, loaded)
         if not _is_multiple(learner.steps, self.settings.measure_every):
-            loss = learner.step(batches, len(sizes), sum(sizes), is_measured=False)
+            loss = learner.step(batches, weights, is_measured=False)
         else:
             # All ranks hold the same parameters and state, which count once.
             with ActivationMeter() if ranks.index() else Meter() as own:
-                loss = learner.step(batches, len(sizes), sum(sizes), is_measured=True)
+                loss = learner.step(batches, weights, is_measured=True)
             meter = Meter()
             for sums in ranks.gather(own.sums()):
                 meter.add_sums(sums)
@@ -138,17 +146,19 @@ class Trainer:
             self.scores |= {key: max(size, self.scores.get(key, 0)) for key, size in learner.sizes.items()}
             figures = meter.summary() | learner.sizes
         self.step += 1
-        return loss, figures
+        return loss if weights.total else None, figures
 
-    def _report(self, learner: Learner, loss: float, figures: dict[str, float], steps: int) -> bool:
+    def _report(self, learner: Learner, loss: float | None, figures: dict[str, float], steps: int) -> bool:
         """Log a row if one is due, and say whether it was."""
-        self._losses.append(loss)
+        self._losses += [] if loss is None else [loss]
+        is_finite = loss is None or math.isfinite(loss)
         validates = learner.steps in (steps, learner.steps // self.steps_per_epoch * self.steps_per_epoch)
         validates = validates or _is_multiple(learner.steps, self.settings.validate_every)
-        if not (figures or validates) and math.isfinite(loss):
+        if not (figures or validates) and is_finite:
             return False
-        scores, state = {"train/loss": sum(self._losses) / len(self._losses)}, learner.figures()
-        if validates and math.isfinite(loss):
+        scores = {"train/loss": sum(self._losses) / len(self._losses)} if self._losses else {}
+        state = learner.figures()
+        if validates and is_finite:
             scores |= self.evaluate(learner.phase.model, "val")
             learner.phase.model.train()
         self._losses.clear()
@@ -167,11 +177,16 @@ class Trainer:
         )
         # Ranks take whole batches, since a scale per tensor makes each example depend on its batch.
         with aside(self.device, self.seed, self.step, ranks.index(), split == "test"):
-            batches = self._load(split, parts[ranks.index() :: ranks.count()])
-            own = [objective.rows(predictions(call(model, inputs)), targets) for inputs, targets in batches]
-        by_rank = ranks.gather(copied_at_once(own))
-        rows = torch.cat([by_rank[at % len(by_rank)][at // len(by_rank)] for at in range(len(parts))])
-        return {f"{split}/{name}": value for name, value in objective.scores(rows.double()).items()}
+            own, own_counts = [], []
+            for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
+                inputs, targets = self._on_device(batch)
+                own.append(objective.rows(predictions(call(model, inputs)), targets))
+                own_counts.append(counted_targets(objective, batch[1]))
+        by_rank = ranks.gather(list(zip(copied_at_once(own), own_counts, strict=True)))
+        rows, counts = zip(*(by_rank[at % len(by_rank)][at // len(by_rank)] for at in range(len(parts))), strict=True)
+        if not any(counts):
+            raise SettingError(f"Every target of the {split} split is masked, so it has no scores. Leave some in.")
+        return {f"{split}/{name}": value for name, value in split_scores(objective, rows, counts).items()}
 
     def keep(self, scores: dict[str, float]) -> None:
         """Put `scores` into the summary. Raises `Diverged` if a loss is not finite."""

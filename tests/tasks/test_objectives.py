@@ -6,7 +6,14 @@ from scipy import stats
 from sklearn import metrics
 
 from qgrad import SettingError
-from qgrad.tasks.objectives import BinaryClassification, LanguageModelling, Regression
+from qgrad.tasks.objectives import (
+    BinaryClassification,
+    Classification,
+    LanguageModelling,
+    Regression,
+    logged_loss,
+    split_scores,
+)
 
 
 def scores(objective, outputs, targets):
@@ -62,3 +69,74 @@ def test_a_uniform_guess_among_eight_tokens_costs_three_bits():
 def test_regression_never_broadcasts():
     with pytest.raises(SettingError, match="one number for each example"):
         Regression().loss(torch.zeros(4, 4), torch.zeros(4))
+
+
+def masked(targets):
+    """All of the first example, and a random part of the others."""
+    targets = targets.masked_fill(torch.rand(targets.shape) < 0.4, -100)
+    return targets.index_fill(0, torch.tensor(0), -100)
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, 12])
+def test_masked_tokens_count_in_no_score(batch_size):
+    objective, logits, targets = LanguageModelling(), torch.randn(12, 9, 4), masked(torch.randint(4, (12, 9)))
+    kept, parts = targets != -100, targets.split(batch_size)
+    loss = metrics.log_loss(targets[kept], logits[kept].double().softmax(1))
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_token": loss / math.log(2)}
+    expected["accuracy"] = metrics.accuracy_score(targets[kept], logits[kept].argmax(1))
+    rows = list(map(objective.rows, logits.split(batch_size), parts))
+    assert split_scores(objective, rows, list(map(objective.counted_targets, parts))) == pytest.approx(expected)
+    assert scores(objective, logits, targets) == pytest.approx(expected)
+
+
+def test_masked_examples_count_in_no_binary_score():
+    objective, outputs, targets = BinaryClassification(), torch.randn(60, 2), masked(torch.randint(2, (60,)))
+    rows = list(map(objective.rows, outputs.split(7), targets.split(7)))
+    found = split_scores(objective, rows, list(map(objective.counted_targets, targets.split(7))))
+    assert found == pytest.approx(scores(objective, outputs[targets >= 0], targets[targets >= 0]))
+
+
+def test_without_masks_the_scores_are_the_plain_means_to_the_bit():
+    objective, logits, targets = Classification(), torch.randn(50, 41, 4), torch.randint(4, (50, 41))
+    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    plain = torch.stack([losses.view(50, 41).mean(1), (logits.argmax(2) == targets).float().mean(1)], 1)
+    rows = [objective.rows(*batch).double() for batch in zip(logits.split(7), targets.split(7), strict=True)]
+    assert torch.equal(objective.joined_rows(rows, [41 * len(own) for own in rows]), plain.double())
+
+
+def test_a_batch_with_nothing_counted_has_no_loss_and_no_gradient():
+    logits = torch.randn(2, 3, 4, requires_grad=True)
+    (loss := Classification().loss(logits, torch.full((2, 3), -100))).backward()
+    assert loss == 0 and not logits.grad.any()
+
+
+def test_class_156_counts_in_a_byte():
+    assert Classification().counted_targets(torch.tensor([156, 0], dtype=torch.uint8)) == 2
+
+
+def test_a_subclass_keeps_the_columns_that_it_adds():
+    class WithConfidence(Classification):
+        def rows(self, outputs, targets):
+            return torch.column_stack([super().rows(outputs, targets), outputs.softmax(1).amax(1)])
+
+        def scores(self, rows):
+            return super().scores(rows) | {"confidence": rows[:, 2].mean().item()}
+
+    objective = WithConfidence()
+    rows = [objective.rows(torch.zeros(2, 4), torch.tensor([0, 1]))] * 2
+    expected = {"loss": math.log(4), "accuracy": 0.5, "confidence": 0.25}
+    assert split_scores(objective, rows, [2, 2]) == pytest.approx(expected)
+    with pytest.warns(UserWarning, match="Define joined_rows"):
+        split_scores(objective, rows, [2, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("objective", [LanguageModelling(), BinaryClassification(), Regression()])
+def test_a_16_bit_model_is_scored_as_in_float64(objective, dtype):
+    is_regression = isinstance(objective, Regression)
+    outputs = torch.randn(40, 1 if is_regression else 2).to(dtype)
+    targets = torch.randn(40) if is_regression else torch.randint(2, (40,))
+    expected = scores(objective, outputs.double(), targets)
+    assert scores(objective, outputs, targets) == pytest.approx(expected)
+    logged = logged_loss(objective, outputs, targets, objective.loss(outputs, targets))
+    assert logged.item() == pytest.approx(expected["loss"])
