@@ -1,6 +1,7 @@
 """Maps a group and a name to a constructor. Configs are derived from the constructors' signatures."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
 
 _constructors: dict[str, dict[str, Callable[..., Any]]] = {group: {} for group in SUPPLIED}
 _yielding: set[Callable[..., Any]] = set()
+name_checks: dict[str, Callable[[str], str | None]] = {}
+"""For a group whose names are read by a grammar: what is to be said against a name that was just registered."""
 
 
 def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
@@ -43,6 +46,8 @@ def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
         if taken is not None and taken not in _yielding and _origin(taken) != _origin(constructor):
             raise SettingError(f"The {group} name '{name}' is taken by {_origin(taken)}. Choose another.")
         _constructors[group][name] = constructor
+        if group in name_checks and (problem := name_checks[group](name)):
+            warnings.warn(problem, stacklevel=2)
         return constructor
 
     return add

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -97,3 +99,37 @@ def test_a_registered_function(cli):
         (["codec@quantizer.forward=halved", "quantizer.forward.bits=2"], 16),
     ):
         assert cli(*overrides).summary()["compression/ratio_weight"] == ratio
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        *((name, "means a built-in format") for name in ("int3", "uint77", "bfp5", "E3M3", "nf4", "NVFP4")),
+        *((name, "ignore case") for name in ("Sign", "Minifloat")),
+        ("forward", "quantizer group"),
+    ],
+)
+def test_a_name_that_means_something_else_is_told(own_registry, name, words):
+    with pytest.warns(UserWarning, match=f"{words}.*Choose another name") as said:
+        qgrad.register("codec", name)(lambda x: x * 0)
+    assert said[0].filename == __file__
+    assert not qgrad.codec({"kind": name})(torch.ones(2)).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("group", "name"), [("codec", "int3_own"), ("codec", "Ternary"), ("model", "int3")])
+def test_other_names_are_not(own_registry, group, name):
+    for _ in range(2):  # as when a notebook cell is run again
+        qgrad.register(group, name)(lambda x: x * 0)
+
+
+@pytest.mark.filterwarnings("ignore:The short name")
+def test_a_shadowed_codec_is_not_recorded_under_the_built_in_name(own_registry, cli):
+    @qgrad.register("codec", "int3")
+    @dataclasses.dataclass(frozen=True)
+    class Own(qgrad.Codec):
+        bits: int = 3
+        bits_per_value = 3
+
+    assert str(Own()) == repr(Own()) and repr(Own()) in cli("formats").out
+    assert qgrad.codec("int3") == qgrad.Integer(3)

@@ -27,10 +27,9 @@ _NOTES = (
 
 def describe_formats(names: Sequence[str] = ()) -> str:
     """A table of the named codecs, or of the common ones and the user's own."""
-    if not names:
-        own = [kind for kind in registry.names("codec") if _needs_no_settings(kind)]
-        names = [*spelling.EXAMPLES, *spelling.NAMED_FORMATS, *own]
-    rows = [_row(codec(name)) for name in names]
+    own = [] if names else [kind for kind in registry.names("codec") if _needs_no_settings(kind)]
+    rows = [_row(codec(name)) for name in names or [*spelling.EXAMPLES, *spelling.NAMED_FORMATS]]
+    rows += [_row(codec({"kind": kind})) for kind in own]
     return format_table(("name", "bits", "min", "max", "smallest step", "scale"), rows) + f"\n\n{_NOTES}"
 
 

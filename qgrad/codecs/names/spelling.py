@@ -90,6 +90,24 @@ def parse_format(name: str, kinds: Collection[str]) -> Fields:
     raise SettingError(f"The format '{name}' is unknown. {hint}".strip())
 
 
+def _shadowing(kind: str) -> str | None:
+    """What else the name of this registered kind means, if anything."""
+    kinds = registry.names("codec")
+    alike = [other for other in kinds if other.lower() == kind.lower() and other != kind]
+    if parse_format(kind.lower(), kinds)["kind"] not in (kind, *alike):
+        problem = f"The short name '{kind}' means a built-in format, and not the codec that you registered."
+    elif alike:
+        problem = f"Short names ignore case, so they cannot tell the codecs '{kind}' and '{alike[0]}' apart."
+    elif kind in ("forward", "backward", "both"):
+        problem = f"In a config, '{kind}' stands for the quantizer group, and not the codec that you registered."
+    else:
+        return None
+    return f"{problem} Choose another name, or ask for it as {{'kind': '{kind}'}}."
+
+
+registry.name_checks["codec"] = _shadowing
+
+
 def parse_scale(text: str) -> str | int:
     """The field for a SCALE."""
     if re.fullmatch(r"\d{1,18}", text):
@@ -122,6 +140,8 @@ def short_name(fields: Mapping[str, Any]) -> str | None:
     kinds = registry.names("codec")
     for name in _formats_for(fields) if fields["kind"] in kinds else ():
         base = parse_format(name.lower(), kinds)
+        if base["kind"] != fields["kind"]:
+            continue  # a user's kind, whose name means another format
         try:
             defaults = registry.build("codec", base.pop("kind"), base).fields()
         except SettingError:
