@@ -58,6 +58,7 @@ OPTIONS: dict[str, tuple[str, Any]] = {
     "pow2": ("scale_rule", "pow2_floor"),
     "pow2up": ("scale_rule", "pow2_ceil"),
     "twolevel": ("scale_rule", "two_level"),
+    "torchao": ("scale_rule", "two_level_normal"),
     "nosub": ("subnormals", False),
     "pos": ("keep_positive", True),
     "clip": ("tail", "clip"),
@@ -87,6 +88,24 @@ def parse_format(name: str, kinds: Collection[str]) -> Fields:
     known = [*EXAMPLES, *NAMED_FORMATS, *kinds]
     hint = "Did you mean 'e4m3' or 'e5m2'?" if name in ("fp8", "float8") else nearest(name, known, cutoff=0.4)
     raise SettingError(f"The format '{name}' is unknown. {hint}".strip())
+
+
+def _shadowing(kind: str) -> str | None:
+    """What else the name of this registered kind means, if anything."""
+    kinds = registry.names("codec")
+    alike = [other for other in kinds if other.lower() == kind.lower() and other != kind]
+    if parse_format(kind.lower(), kinds)["kind"] not in (kind, *alike):
+        problem = f"The short name '{kind}' means a built-in format, and not the codec that you registered."
+    elif alike:
+        problem = f"Short names ignore case, so they cannot tell the codecs '{kind}' and '{alike[0]}' apart."
+    elif kind in ("forward", "backward", "both"):
+        problem = f"In a config, '{kind}' stands for the quantizer group, and not the codec that you registered."
+    else:
+        return None
+    return f"{problem} Choose another name, or ask for it as {{'kind': '{kind}'}}."
+
+
+registry.name_checks["codec"] = _shadowing
 
 
 def parse_scale(text: str) -> str | int:
@@ -121,6 +140,8 @@ def short_name(fields: Mapping[str, Any]) -> str | None:
     kinds = registry.names("codec")
     for name in _formats_for(fields) if fields["kind"] in kinds else ():
         base = parse_format(name.lower(), kinds)
+        if base["kind"] != fields["kind"]:
+            continue  # a user's kind, whose name means another format
         try:
             defaults = registry.build("codec", base.pop("kind"), base).fields()
         except SettingError:

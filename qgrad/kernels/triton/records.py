@@ -6,6 +6,8 @@ Widths, limits and tables are all among the numbers, so a sweep over them runs o
 import functools
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +53,7 @@ def slot(name: str) -> int:
     """Where a number lies in a record. The list stands here so that Triton's cache sees a change to it."""
     names = (
         "low high clip_low clip_high largest largest_scaled limit positive_floor least random_mask random_bias bits "
-        "per_step step period per_period first_code spare_bits "
+        "scale_floor least_tensor_scale per_step step period per_period first_code spare_bits "
         "lowest half_steps per_steps addend beyond man_bits infinity_code nan_code last_number "
         "shift first_step segments_at values_at "
         "escape_from keeps_positive main_threshold outlier_threshold main_codes outlier_codes per_main_step "
@@ -60,7 +62,21 @@ def slot(name: str) -> int:
     return names.split().index(name)
 
 
+@contextmanager
+def _with_subnormals() -> Iterator[None]:
+    """A record is for the device and is kept, so it must not depend on whether this thread flushes subnormals now."""
+    flushes = math.ldexp(1.0, -1074) == 0
+    if flushes:
+        torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        if flushes:
+            torch.set_flush_denormal(True)
+
+
 @functools.lru_cache(maxsize=1024)
+@_with_subnormals()
 def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple[Form, Tensor]:
     """The form and the record of the format with this `text`. It is uploaded once."""
     described: Any = parse_format(text)
@@ -81,7 +97,8 @@ def _common(element: Element, kind: str, **traits: bool) -> tuple[Form, dict[str
     rule, slack = element.scale_rule or "none", 1 + 2.0**-20 if element.scale_rule == "absmax" else 1.0
     ends = (-0.5, element.high + 0.5) if rule == "affine" else (element.low * slack, element.high * slack)
     form = Form(kind, element.rounding, element.overflow, rule, element.positive_floor > 0, element.least > 0, **traits)
-    numbers = {name: float(getattr(element, name)) for name in ("largest", "limit", "positive_floor", "least")}
+    names = ("largest", "limit", "positive_floor", "least", "scale_floor", "least_tensor_scale")
+    numbers = {name: float(getattr(element, name)) for name in names}
     numbers |= {"clip_low": ends[0], "clip_high": ends[1], "largest_scaled": 448.0 * element.largest}
     return form, numbers | {"bits": element.bits}
 
