@@ -1,5 +1,6 @@
 """Runs the jobs of one command line through Hydra."""
 
+import dataclasses
 import functools
 import gc
 import os
@@ -27,16 +28,12 @@ from qgrad.errors import SettingError, check_whole
 from qgrad.training.console import describe_result, plain_warnings
 from qgrad.training.job import describe_error, record_failure, run_job
 from qgrad.training.machine import ranks
-from qgrad.training.records.folder import final_summary, run_id
+from qgrad.training.records.folder import FolderTaken, final_summary, run_id
 from qgrad.training.records.logs import Logger, Run
 
 
 class JobFailed(Exception):
     """A job of a sweep failed, and has already said why."""
-
-
-class _Abort(BaseException):
-    """Carries a single run's error past Hydra, which would print a line of its own."""
 
 
 def launch(arguments: list[str]) -> None:
@@ -50,11 +47,11 @@ def launch(arguments: list[str]) -> None:
         return _job(composed, visible_gpus)
 
     try:
-        with ranks.joined(), sweep.summing_up() as failures, _older_objects_set_aside():
+        with ranks.joined(), sweep.summing_up() as went_well, _older_objects_set_aside():
             hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(job)()
-        if failures:
+        if not all(went_well):
             raise JobFailed
-    except _Abort as abort:
+    except sweep.Abort as abort:
         raise abort.args[0] from abort.args[0].__cause__
     finally:
         sys.argv = argv
@@ -103,9 +100,10 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
         # Another rank may be waiting for this one, and only a bad setting is sure to reach them all.
         is_hopeless = isinstance(error, search.BadObjectives)  # every later trial would fail alike
         if note is None or is_hopeless or (ranks.count() > 1 and not isinstance(error, SettingError)):
-            raise _Abort(error) from None
+            raise sweep.Abort(error) from None
         # Hydra would show only the first failure, and only when the sweep ends.
         ranks.say(f"error: {error}" if isinstance(error, SettingError) else traceback.format_exc(), file=sys.stderr)
+        note.is_refused = isinstance(error, FolderTaken)
         if not note.write({"status": "failed", "error": describe_error(error)}):
             raise JobFailed from None
         return search.worst(directions)
@@ -128,12 +126,8 @@ def _warn_of_unused_folder(overrides: Iterable[str], is_sweep: bool) -> None:
 def _train(
     config: dict[str, Any], overrides: list[str], folder: Path, sweep_folder: Path | None, note: sweep.JobNote | None
 ) -> dict[str, Any]:
-    try:
-        summary = ranks.on_first(lambda: final_summary(folder, config))
-    except SettingError:
-        if note is not None:
-            note.is_refused = True
-        raise
+    # A first look, to spare loading the data. `run_job` looks again once it holds the folder.
+    summary = ranks.on_first(lambda: final_summary(folder, config))
     if summary is not None:
         ranks.say(f"This run has already ended, so it is skipped. {describe_result(summary, folder)}")
     else:
@@ -159,7 +153,8 @@ def _train(
 
 
 def _start_logger(run: Run) -> Logger:
-    return build_choice(run.config, "logger", run=run)
+    # Another attempt may have begun the run while this one was built, and the folder has the id that counts.
+    return build_choice(run.config, "logger", run=dataclasses.replace(run, id=run_id(run.folder, run.config)))
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """The table that ends a sweep. Jobs may run in other processes or on other machines, so they report through files."""
 
 import json
+import secrets
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,35 @@ from omegaconf import DictConfig
 
 from qgrad.common.files import replacing
 from qgrad.common.tables import format_table
+from qgrad.errors import SettingError
 from qgrad.training.console import format_score
 from qgrad.training.machine import ranks
+from qgrad.training.records.folder import claimed
 
 _NOTES = ".jobs"
-_started: list[tuple[Path, bytes | None]] = []
-"""The folder of the sweep under way, and the multirun.yaml that Hydra is about to overwrite there."""
+
+
+class Abort(BaseException):
+    """Carries an error past Hydra, which would print a line of its own, or for a callback only warn and go on."""
+
+
+@dataclass
+class _Sweep:
+    folder: Path
+    earlier: bytes | None = None
+    """The multirun.yaml that Hydra is about to overwrite."""
+    claim: ExitStack = field(default_factory=ExitStack)
+    mark: str = field(default_factory=lambda: secrets.token_hex(6))
+    """The name of a file among the notes. While it is there, nobody has cleared them."""
+
+    def begin(self) -> None:
+        self.claim.enter_context(claimed(self.folder, ".sweep.lock"))
+        shutil.rmtree(self.folder / _NOTES, ignore_errors=True)
+        (self.folder / _NOTES).mkdir(parents=True)
+        (self.folder / _NOTES / self.mark).touch()
+
+
+_started: list[_Sweep] = []
 
 
 def scratch_folder(sweep: Path) -> Path:
@@ -26,16 +52,18 @@ def scratch_folder(sweep: Path) -> Path:
 
 
 class SweepStart(Callback):
-    """Learns the sweep's folder from Hydra."""
+    """Learns the sweep's folder from Hydra, and keeps other sweeps out of it."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        folder = Path(config.hydra.sweep.dir).resolve()
-        _started.append(
-            (folder, (folder / "multirun.yaml").read_bytes() if (folder / "multirun.yaml").exists() else None)
-        )
-        if not ranks.index():
-            shutil.rmtree(folder / _NOTES, ignore_errors=True)
-            (folder / _NOTES).mkdir(parents=True)
+        sweep = _Sweep(Path(config.hydra.sweep.dir).resolve())
+        try:
+            ranks.on_first(sweep.begin)
+        except (SettingError, OSError) as error:
+            sweep.claim.close()
+            raise Abort(error) from None
+        _started.append(sweep)
+        with suppress(FileNotFoundError):
+            sweep.earlier = (sweep.folder / "multirun.yaml").read_bytes()
 
 
 class JobNote:
@@ -59,25 +87,38 @@ class JobNote:
 
 
 @contextmanager
-def summing_up() -> Iterator[list[int]]:
-    """However a sweep inside ends, print its table. The list that is yielded then holds the jobs that failed."""
-    failures: list[int] = []
+def summing_up() -> Iterator[list[bool]]:
+    """However a sweep inside ends, print its table. The list that is yielded then says whether it went well."""
+    went_well: list[bool] = []
     try:
-        yield failures
+        yield went_well
     finally:
         while _started:
-            folder, earlier = _started.pop()
-            if ranks.index():
-                if earlier is None and not any(path.is_dir() for path in folder.iterdir()):
-                    shutil.rmtree(folder)  # Hydra made it under this rank's own time
-                continue
-            notes = [json.loads(path.read_bytes()) for path in (folder / _NOTES).glob("*.json")]
-            shutil.rmtree(folder / _NOTES, ignore_errors=True)
-            if earlier is not None and (not notes or any(note["is_refused"] for note in notes)):
-                (folder / "multirun.yaml").write_bytes(earlier)
-            failures += [note["job"] for note in notes if note["status"] not in ("finished", "diverged")]
-            if notes:
-                print(describe_sweep(sorted(notes, key=lambda note: note["job"]), folder), flush=True)
+            sweep = _started.pop()
+            with sweep.claim:
+                if not ranks.index():
+                    went_well.append(_sum_up(sweep))
+                elif sweep.earlier is None and not any(path.is_dir() for path in sweep.folder.iterdir()):
+                    shutil.rmtree(sweep.folder)  # Hydra made it under this rank's own time
+
+
+def _sum_up(sweep: _Sweep) -> bool:
+    folder = sweep.folder
+    if not (folder / _NOTES / sweep.mark).exists():  # a second sweep gets in where the file system has no locks
+        print(
+            f"error: Something else has cleared {folder / _NOTES}, so how the jobs ended is not known here. "
+            "`qgrad report` reads it from their folders.",
+            file=sys.stderr,
+        )
+        return False
+    notes = [json.loads(path.read_bytes()) for path in (folder / _NOTES).glob("*.json")]
+    shutil.rmtree(folder / _NOTES, ignore_errors=True)
+    if notes:
+        print(describe_sweep(sorted(notes, key=lambda note: note["job"]), folder), flush=True)
+    if sweep.earlier is not None and (not notes or any(note["is_refused"] for note in notes)):
+        with replacing(folder / "multirun.yaml") as draft:
+            draft.write_bytes(sweep.earlier)
+    return all(note["status"] in ("finished", "diverged") for note in notes)
 
 
 def describe_sweep(notes: list[dict[str, Any]], folder: Path) -> str:

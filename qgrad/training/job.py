@@ -18,7 +18,7 @@ from qgrad.training.machine.randomness import seed_all
 from qgrad.training.machine.signals import terminate_as_interrupt
 from qgrad.training.machine.tf32 import using_tf32
 from qgrad.training.methods import Method
-from qgrad.training.records.folder import FolderLogger, claimed
+from qgrad.training.records.folder import FolderLogger, claimed, final_summary
 from qgrad.training.records.logs import Expendable, Logger, Run, storable
 from qgrad.training.session import Parts, Session
 from qgrad.training.settings import TrainerSettings
@@ -40,6 +40,16 @@ class Job:
 
 def run_job(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str, Any]:
     """Run the method, score its model, and return the summary. A failure or an interrupt is recorded, then raised."""
+    with ExitStack() as claim:
+        ranks.on_first(lambda: claim.enter_context(claimed(run.folder)))
+        # Only what is seen under the lock holds: another job may have used the folder while this one was built.
+        if (summary := ranks.on_first(lambda: final_summary(run.folder, run.config))) is not None:
+            ranks.say("This run has ended in another process meanwhile, so it is skipped.")
+            return summary
+        return _run_claimed(job, run, start_logger)
+
+
+def _run_claimed(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str, Any]:
     loggers: list[Logger] = []
     trainer = Trainer(job.data, job.settings, job.seed, loggers, run.folder)
     outcome = {"status": "interrupted"}
@@ -74,12 +84,14 @@ def run_job(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str,
 
 def record_failure(run: Run, error: Exception, start_logger: Callable[[], Logger]) -> None:
     """Leave a failed run for a job that could not be built, unless the folder holds an earlier attempt."""
-    if ranks.count() > 1 or (run.folder / "config.yaml").exists():
+    if ranks.count() > 1:
         return
     loggers: list[Logger] = []
     summary = {"format_version": FORMAT_VERSION, "status": "failed", "error": describe_error(error), "step": 0}
-    with _recording(run, None, None, loggers, lambda: (summary, [])):
-        loggers.append(Expendable(start_logger()))
+    with claimed(run.folder):
+        if not (run.folder / "config.yaml").exists():
+            with _recording(run, None, None, loggers, lambda: (summary, [])):
+                loggers.append(Expendable(start_logger()))
 
 
 def describe_error(error: Exception) -> str:
@@ -105,23 +117,21 @@ def _computing_on(device: torch.device, settings: TrainerSettings) -> Iterator[N
 def _recording(
     run: Run, device: torch.device | None, resume: str | None, loggers: list[Logger], results: Callable[[], Any]
 ) -> Iterator[list[dict[str, Any]]]:
-    """Open the folder on rank 0 and yield its earlier rows. At the end, give every logger the `results`."""
+    """Open the claimed folder on rank 0 and yield its earlier rows. At the end, give every logger the `results`."""
     earlier: list[dict[str, Any]] = []
 
     def open_folder() -> None:
-        claim.enter_context(claimed(run.folder))
         folder = FolderLogger(run, resume, device)
         loggers.append(folder)
         earlier.extend(folder.earlier)
         if folder.step:
             print(f"Going on from the checkpoint at step {folder.step}.", flush=True)
 
-    with ExitStack() as claim:
-        ranks.on_first(open_folder)
-        try:
-            yield earlier
-        finally:
-            summary, sites = results()
-            with ExitStack() as finishing:  # the folder first, and each even if another fails
-                for logger in reversed(loggers):
-                    finishing.callback(logger.finish, summary, sites)
+    ranks.on_first(open_folder)
+    try:
+        yield earlier
+    finally:
+        summary, sites = results()
+        with ExitStack() as finishing:  # the folder first, and each even if another fails
+            for logger in reversed(loggers):
+                finishing.callback(logger.finish, summary, sites)

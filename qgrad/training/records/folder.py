@@ -34,6 +34,10 @@ _FREE = tuple(
 )
 
 
+class FolderTaken(SettingError):
+    """The folder belongs to another run, or another process is at work in it."""
+
+
 def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The summary, if the run in `folder` has come to its end. Raises if the folder is another config's."""
     if not (folder / "config.yaml").exists():
@@ -42,7 +46,7 @@ def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | N
     if summary.get("status") == "failed" and not summary.get("step") and not checkpoints_in(folder):
         return None  # it never began, so there is nothing to lose
     if changes := _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
-        raise SettingError(
+        raise FolderTaken(
             f"{folder} holds a run with another config, and is left as it is: {changes}. Choose another "
             "hydra.run.dir or hydra.sweep.dir."
         )
@@ -50,14 +54,14 @@ def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | N
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, name: str = ".lock") -> Iterator[None]:
     """Keep other processes out of `folder`. The system frees it when this one dies."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / name, timeout=0)
     try:
         with suppress(NotImplementedError):  # some cluster file systems have no locks
             lock.acquire()
     except filelock.Timeout:
-        raise SettingError(f"Another process is running in {folder}. Wait for it, or choose another folder.") from None
+        raise FolderTaken(f"Another process is running in {folder}. Wait for it, or choose another folder.") from None
     try:
         yield
     finally:
