@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from qgrad.codecs.names.catalogue import describe_formats
+from qgrad.common.files import is_out_of_room
 from qgrad.config.building.job import build_job
 from qgrad.config.compose import COMPOSITION_ERRORS, compose, explain, prepare, warn_of_overlays
 from qgrad.config.imports import load_imports
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.filename and error.errno in (errno.EEXIST, errno.ENOTDIR, errno.EACCES, errno.EROFS):
             print(f"error: {error.filename} cannot be used: {error.strerror}.", file=sys.stderr)
             return 1
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_out_of_room(error):
             raise
         print(f"error: {error}. The last checkpoint is kept. Make room, then resume the run.", file=sys.stderr)
         return 1

@@ -19,6 +19,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from qgrad.common.files import is_out_of_room
 from qgrad.config import gpus, search, sweep
 from qgrad.config.building.job import build_job
 from qgrad.config.compose import CONFIG_MODULE
@@ -102,7 +103,8 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
         if note is None or is_hopeless or (ranks.count() > 1 and not isinstance(error, SettingError)):
             raise sweep.Abort(error) from None
         # Hydra would show only the first failure, and only when the sweep ends.
-        ranks.say(f"error: {error}" if isinstance(error, SettingError) else traceback.format_exc(), file=sys.stderr)
+        is_plain = isinstance(error, SettingError) or is_out_of_room(error)
+        ranks.say(f"error: {error}" if is_plain else traceback.format_exc(), file=sys.stderr)
         note.is_refused = isinstance(error, FolderTaken)
         if not note.write({"status": "failed", "error": describe_error(error)}):
             raise JobFailed from None

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import re
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -47,7 +50,20 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
     metadata |= {key: json.dumps(value, separators=(",", ":")) for key, value in layout.items()}
     with replacing(Path(path)) as draft:
-        safetensors.torch.save_file(contents, draft, metadata | {"sha256": _digest(metadata, contents)})
+        _write(contents, draft, metadata | {"sha256": _digest(metadata, contents)})
+
+
+def _write(contents: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # what the umask allows; safetensors puts a private file in its place
+    try:
+        safetensors.torch.save_file(contents, path, metadata)
+    except safetensors.SafetensorError as error:
+        if number := re.search(r"(?:os error|code:) (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 def _digest(metadata: dict[str, str], contents: dict[str, Tensor]) -> str:

@@ -14,7 +14,6 @@ import torch
 
 import qgrad
 from qgrad.training import learner
-from qgrad.training.records import checkpoints
 
 # Every kind of state at once. An epoch has 7 steps.
 EVERYTHING = (
@@ -201,11 +200,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, at_step, monkeypatch):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return self.file.write(data)
 
-    at_step(4, lambda: monkeypatch.setattr(checkpoints.torch, "save", lambda state, file: save(state, Full(file))))
+    at_step(4, lambda: monkeypatch.setattr(torch, "save", lambda state, file: save(state, Full(file))))
     cut = cli("trainer.checkpoint_every=2", steps=6)
     assert (cut.status, cut.summary()["status"], "No space left" in cut.err) == (1, "failed", True)
     assert torch.load(cut.folder / "checkpoint.pt")["step"] == 2 and not list(cut.folder.glob(".*.tmp"))
-    monkeypatch.setattr(checkpoints.torch, "save", save)
+    monkeypatch.setattr(torch, "save", save)
     cli("trainer.checkpoint_every=2", steps=6, folder=cut.folder)
     assert outcome(cut.folder) == outcome(cli("trainer.checkpoint_every=2", steps=6).folder)
 

@@ -20,7 +20,7 @@ from qgrad.kernels.backends import backend
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import card_name
-from qgrad.training.records.checkpoints import checkpoints_in, load_checkpoint
+from qgrad.training.records.checkpoints import checkpoints_in, progress_in
 from qgrad.training.records.logs import Logger, Row, Run
 
 # What may also differ when a run is continued in a new folder.
@@ -88,8 +88,16 @@ class FolderLogger(Logger):
             with within("trainer.resume"):
                 _check_source(source, run.config)
         files = checkpoints_in(source)
-        self.step = load_checkpoint(files[-1], lazily=True)["step"] if files else 0
+        if source != folder and (left := [path for path in checkpoints_in(folder) if source / path.name not in files]):
+            raise SettingError(f"{left[0]} is left from another attempt. Move it away, or choose another folder.")
+        self.step, logged = progress_in(source)
         self.earlier = _rows_until(source / "metrics.jsonl", self.step)
+        if (kept := self.earlier[-1]["step"] if self.earlier else 0) < logged:
+            warnings.warn(
+                f"{source / 'metrics.jsonl'} lacks the rows of steps {kept + 1} to {logged}, which the checkpoint "
+                "cannot bring back. The run goes on without them. For whole curves, train it again in a new folder.",
+                stacklevel=1,
+            )
         if files:
             _check_machine(_read(source / "run.json"), device)
 
@@ -186,10 +194,12 @@ def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
+            row = None
+        if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
             if number == len(lines):
                 break
-            raise SettingError(f"{path}, line {number} is damaged. Mend or remove that line.") from None
+            raise SettingError(f"{path}, line {number} is damaged. Mend or remove that line.")
         if row["step"] > step:
             break
         rows.append(row)
@@ -236,5 +246,5 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, text: str) -> None:
-    with _writing(path), replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")

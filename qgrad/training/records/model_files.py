@@ -1,13 +1,11 @@
 """A run's model.pt: a format version and a `state_dict`."""
 
-import pickle
 from pathlib import Path
 
-import torch
 from torch import nn
 
-from qgrad.common.files import replacing
 from qgrad.errors import SettingError
+from qgrad.training.records import torch_files
 from qgrad.training.records.checkpoints import checkpoints_in
 
 FORMAT_VERSION = 1
@@ -15,8 +13,7 @@ FORMAT_VERSION = 1
 
 def save_model(model: nn.Module, path: Path) -> None:
     """Write the model's state."""
-    with replacing(path) as draft:
-        torch.save({"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}, draft)
+    torch_files.save({"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}, path)
 
 
 def load_model(model: nn.Module, path: Path) -> None:
@@ -27,11 +24,7 @@ def load_model(model: nn.Module, path: Path) -> None:
             raise SettingError(f"The run in {path.parent} has not finished, so it has no model.pt. Resume it first.")
     if not path.is_file():
         raise SettingError(f"There is no file {path}.")
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError, ValueError):
-        saved = None
-    if not isinstance(saved, dict):
+    if (saved := torch_files.load(path)) is None:
         raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
     if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
