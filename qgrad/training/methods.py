@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from qgrad.errors import check_number, check_whole, within
 from qgrad.nn import Quantizer, calibrate
 from qgrad.nn.conversion.post_training import integer_quantizers
 from qgrad.registry import register
+from qgrad.training.machine import ranks
 from qgrad.training.records.model_files import load_model
 from qgrad.training.session import Session
 
@@ -24,12 +25,16 @@ class Method:
     """
 
     checkpoint: str | None = None
+    starts_from_float: ClassVar[bool] = False
+    """Whether it takes a run folder's model_float.pt, where there is one, in place of the final model.pt."""
 
     def load(self, model: nn.Module) -> None:
         """Give the float model its starting weights."""
         if self.checkpoint is not None:
             with within("checkpoint"):
-                load_model(model, Path(self.checkpoint).expanduser())
+                file = load_model(model, Path(self.checkpoint).expanduser(), self.starts_from_float)
+            remark = ", which are from before that run quantized them" if file.name == "model_float.pt" else ""
+            ranks.say(f"Starting from the weights in {file}{remark}.")
 
     def quantizers(self) -> tuple[Quantizer | None, Quantizer | None] | None:
         """Those of parameters and of activations, if they are not to come from the `quantizer` group."""
@@ -79,6 +84,7 @@ class PostTraining(Method):
     activation_bits: int = 8
     observer: Any = "histogram"
     calibration_batches: int = 32
+    starts_from_float: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_whole("calibration_batches", self.calibration_batches, 1)

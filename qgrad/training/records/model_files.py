@@ -1,5 +1,6 @@
 """A run's model.pt: a format version and a `state_dict`."""
 
+import warnings
 from pathlib import Path
 
 from torch import nn
@@ -16,12 +17,38 @@ def save_model(model: nn.Module, path: Path) -> None:
     torch_files.save({"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}, path)
 
 
-def load_model(model: nn.Module, path: Path) -> None:
-    """Load a model.pt, a plain `state_dict`, or a run folder's float model. Ranges and histories are left out."""
-    if path.is_dir():
-        path = path / "model_float.pt" if (path / "model_float.pt").exists() else path / "model.pt"
-        if not path.exists() and checkpoints_in(path.parent):
-            raise SettingError(f"The run in {path.parent} has not finished, so it has no model.pt. Resume it first.")
+class _OtherModel(SettingError):
+    """The file is whole, but its tensors are not this model's."""
+
+
+def load_model(model: nn.Module, path: Path, prefers_float: bool = False) -> Path:
+    """Load a model.pt, a plain `state_dict` or a run folder's model, without ranges and histories. Returns the file.
+
+    Args:
+        prefers_float: From a run that quantized after training, take the weights from before that.
+    """
+    if not path.is_dir():
+        return _load_file(model, path)
+    final, in_float = path / "model.pt", path / "model_float.pt"
+    if prefers_float and in_float.exists():
+        return _load_file(model, in_float)
+    if not final.exists() and (checkpoints_in(path) or in_float.exists()):
+        raise SettingError(f"The run in {path} has not finished, so it has no model.pt. Resume it first.")
+    try:
+        return _load_file(model, final)
+    except _OtherModel:
+        if not in_float.exists():
+            raise
+    _load_file(model, in_float)
+    warnings.warn(
+        f"{final} does not fit the float model, as happens after policy.fold_bn. So {in_float.name} is taken, whose "
+        "weights are from before quantizing and any fine-tuning.",
+        stacklevel=1,
+    )
+    return in_float
+
+
+def _load_file(model: nn.Module, path: Path) -> Path:
     if not path.is_file():
         raise SettingError(f"There is no file {path}.")
     if (saved := torch_files.load(path)) is None:
@@ -34,4 +61,5 @@ def load_model(model: nn.Module, path: Path) -> None:
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        raise SettingError(f"{path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
+        raise _OtherModel(f"{path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
+    return path
