@@ -132,3 +132,12 @@ def test_what_cannot_be_plotted_is_said(add_run, tmp_path):
         with pytest.raises(SettingError, match=reason):
             draw()
     assert plt.get_fignums() == []
+
+
+def test_the_map_of_a_deep_model_stays_low_and_keeps_its_worst_cell(add_run):
+    folder = add_run(sites=[{"path": f"fc{at}", "clipped": 0.37 * (at == 1234)} for at in range(2000)])
+    figure = plot_sites(load_sites(folder), "clipped")
+    (axes,) = figure.axes
+    rows = dict(zip((label.get_text() for label in axes.get_yticklabels()), axes.texts, strict=True))
+    assert figure.get_figheight() < 40 and "up to 17 layers" in figure.get_supxlabel()
+    assert [row for row, cell in rows.items() if cell.get_text() == "37"] == ["fc1224 … fc1240"]

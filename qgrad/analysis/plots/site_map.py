@@ -14,7 +14,10 @@ from matplotlib.figure import Figure
 from qgrad.analysis.columns import Names, listed, one_row_a_run
 from qgrad.analysis.configs import split
 from qgrad.analysis.plots.drawing import literal
-from qgrad.errors import SettingError, check_choice
+from qgrad.errors import SettingError, check_choice, check_whole
+
+
+_MOST_ROWS = 120
 
 
 class _Panel(NamedTuple):
@@ -45,7 +48,10 @@ _PANELS = {
 
 
 def plot_sites(
-    sites: pd.DataFrame, figures: Names = ("clipped", "underflow", "sqnr_db"), over: Names = "seed"
+    sites: pd.DataFrame,
+    figures: Names = ("clipped", "underflow", "sqnr_db"),
+    over: Names = "seed",
+    most_rows: int = _MOST_ROWS,
 ) -> Figure:
     """A map of one config, with a row per layer and a column per role. Darker is worse, and grey is not coded.
 
@@ -56,15 +62,19 @@ def plot_sites(
         sites: From `load_sites`.
         figures: A panel for each: clipped, underflow, sqnr_db or int_bits.
         over: As for `aggregate`.
+        most_rows: With more layers than this, neighbours share a row, which shows the worst of them.
     """
+    check_whole("most_rows", most_rows, 1)
     configs = split(one_row_a_run(sites, "load_sites", "role"), over=over)
     if len(configs) > 1:
         labels = "; ".join(config.label for config in configs[:4]) + "; ..." * (len(configs) > 4)
         raise SettingError(f"A map shows one config, and these sites are of {len(configs)}: {labels}. Choose its rows.")
-    return draw_sites(sites[sites["location"].isin(configs[0].column("location"))], figures)
+    return draw_sites(sites[sites["location"].isin(configs[0].column("location"))], figures, most_rows)
 
 
-def draw_sites(sites: pd.DataFrame, figures: Names = ("clipped", "underflow", "sqnr_db")) -> Figure:
+def draw_sites(
+    sites: pd.DataFrame, figures: Names = ("clipped", "underflow", "sqnr_db"), most_rows: int = _MOST_ROWS
+) -> Figure:
     """The plot of `plot_sites`, for all these `sites`."""
     figures = listed(figures)
     for name in figures or [""]:
@@ -75,6 +85,11 @@ def draw_sites(sites: pd.DataFrame, figures: Names = ("clipped", "underflow", "s
     if "sqnr_db" in figures:
         cells.loc[cells["sqnr_db"].isna() & (sites["clipped"].to_numpy() > 0), "sqnr_db"] = -math.inf
     layers = sorted(cells["layer"].unique(), key=lambda layer: layer == "(model)")
+    notes = [f"Each cell shows the worst of {count} runs."] if (count := sites["location"].nunique()) > 1 else []
+    if (share := math.ceil(len(layers) / most_rows)) > 1:
+        notes.append(f"Each row shows the worst of up to {share} layers.")
+        row_of = _shared_rows(layers, share)
+        cells["layer"], layers = cells["layer"].map(row_of), list(dict.fromkeys(row_of.values()))
     roles = list(cells.sort_values("rank", kind="stable")["role"].unique())
 
     # Wide maps go below one another.
@@ -85,9 +100,15 @@ def draw_sites(sites: pd.DataFrame, figures: Names = ("clipped", "underflow", "s
     for axes, name in zip(panels.flat, figures, strict=True):
         worst = cells.groupby(["layer", "role"])[name].agg(_PANELS[name].worst).unstack()
         _draw_panel(axes, _PANELS[name], worst.reindex(index=layers, columns=roles))
-    if (count := sites["location"].nunique()) > 1:
-        figure.supxlabel(f"Each cell shows the worst of {count} runs.", fontsize="small")
+    if notes:
+        figure.supxlabel(" ".join(notes), fontsize="small")
     return figure
+
+
+def _shared_rows(layers: list[str], share: int) -> dict[str, str]:
+    """The row of each layer, named after the first and the last layer in it."""
+    bands = [layers[start : start + share] for start in range(0, len(layers), share)]
+    return {layer: f"{band[0]} … {band[-1]}" if len(band) > 1 else layer for band in bands for layer in band}
 
 
 def _place(path: str, role: str, parameter: object, tag: str) -> tuple[str, str, int]:

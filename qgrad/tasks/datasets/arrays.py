@@ -126,7 +126,7 @@ def arrays(
     if rows.classes is None:
         objective = scaled = Regression.fitted(learnt) if normalize else Regression()
         targets = scaled.standardized(targets)
-    elif unseen := [name for index, name in enumerate(rows.classes) if index not in learnt]:
+    elif unseen := [rows.classes[at] for at in np.setdiff1d(np.arange(len(rows.classes)), learnt.numpy())]:
         warnings.warn(f"With split={split}, no training example has the label {', '.join(unseen)}.", stacklevel=1)
     inputs = _as_inputs(rows.features, train.input_rows().numpy() if normalize else None)
     for part in splits.values():

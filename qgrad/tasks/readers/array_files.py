@@ -12,7 +12,7 @@ import numpy as np
 from qgrad.errors import SettingError
 from qgrad.tasks.datasets.labels import check_classes, read_classes, read_names
 from qgrad.tasks.readers.numerals import read_numbers
-from qgrad.tasks.readers.table import Column, Table, key_of, position, tidy
+from qgrad.tasks.readers.table import Column, NameIndex, Table, key_of, tidy
 from qgrad.tasks.readers.times import ranks_of, read_times
 
 _TRUTH = {"true": "1", "false": "0"}
@@ -31,11 +31,11 @@ class Roles:
         """Those that must be in the file."""
         return [name for name in (self.target, self.group, self.time, *(self.features or ())) if name is not None]
 
-    def features_among(self, path: Path, names: Sequence[str]) -> list[str]:
+    def features_among(self, index: NameIndex) -> list[str]:
         """The features: by default all columns without another part, but for the row numbers that pandas and R add."""
         if self.features is not None:
             return list(self.features)
-        taken = {position(path, names, name) for name in self.named()}
+        path, names, taken = index.path, index.names, {index.position(name) for name in self.named()}
         features = [name for at, name in enumerate(names) if at not in taken and key_of(name) not in ("", "unnamed:0")]
         if not features:
             raise SettingError(f"{path} has no column left for the features. Name them with data.features=[A,B,...].")
@@ -57,7 +57,7 @@ def rows_of_table(table: Table, roles: Roles, has_classes: bool, decimal: str, t
     """The rows of a CSV, TSV or JSON Lines file."""
     if roles.features is None:
         _check_unnamed(table)
-    features = [_truths_as_numbers(table.column(name)) for name in roles.features_among(table.path, table.names)]
+    features = [_truths_as_numbers(table.column(name)) for name in roles.features_among(table.index)]
     target, way_out = table.column(roles.target), "Correct it, or choose the columns with data.features=[A,B,...]."
     numbers = read_numbers(features if has_classes else [*features, target], table.delimiter, decimal, way_out)
     (targets,), classes = read_classes([target]) if has_classes else ([numbers.pop()], None)
@@ -89,13 +89,15 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
     """The rows of a file from `numpy.savez`. The first axis of each array counts them."""
     try:
         with np.load(path, allow_pickle=False) as file:
-            features = roles.features_among(path, file.files)
-            arrays = {name: file[file.files[position(path, file.files, name)]] for name in (*roles.named(), *features)}
+            features = roles.features_among(index := NameIndex(path, file.files))
+            members = {name: file.files[index.position(name)] for name in (*roles.named(), *features)}
+            arrays = {name: file[member] for name, member in members.items()}
     except SettingError:
         raise
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         hint = "Convert arrays of objects with astype(str) or astype(float)" if "Object" in str(error) else "Save it"
         raise SettingError(f"{path} cannot be read as an .npz file. {hint} with numpy.savez.") from None
+    are_features = set(features)
     for name, array in arrays.items():
         place = f"{path}, array '{name}'"
         if not array.size or not array.ndim or len(array) != len(np.atleast_1d(arrays[roles.target])):
@@ -103,7 +105,7 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
                 f"{place} has the shape {array.shape}, and '{roles.target}' {arrays[roles.target].shape}. Each needs "
                 "one entry for each row. Choose among them with data.features=[A,B,...]."
             )
-        is_name = name not in features and (has_classes or name != roles.target) and name != roles.time
+        is_name = name not in are_features and (has_classes or name != roles.target) and name != roles.time
         if array.dtype.kind not in "biuf" + "US" * is_name + "MmUS" * (name == roles.time):
             raise SettingError(f"{place} holds {array.dtype}, not numbers.")
         if array.dtype.kind in "fMm" and not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():

@@ -52,7 +52,8 @@ def _find_header(path: Path, top: Sequence[str], wanted: Sequence[str]) -> _Head
         # A title may mention the columns too, but the header is the widest such line.
         return max(found, key=lambda line: len(line.names))
     line, _, names = max(lines, key=lambda line: (len(keys & set(map(key_of, line.names))), len(line.names)))
-    name = next(name for name in wanted if key_of(name) not in map(key_of, names))
+    present = set(map(key_of, names))
+    name = next(name for name in wanted if key_of(name) not in present)
     raise SettingError(
         f"{path} has no column '{name}', if line {line} is its header. {choices(name, (n[:30] for n in names if n))} "
         "If the file has no header, name its columns with data.columns=[A,B,...]."

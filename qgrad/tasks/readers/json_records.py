@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qgrad.errors import SettingError, choices
-from qgrad.tasks.readers.table import Table, key_of
+from qgrad.tasks.readers.table import NameIndex, Table, key_of
 
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1e]*")
 
@@ -26,7 +26,11 @@ def read_records(path: Path, text: str, wanted: Sequence[str], whole: bool) -> T
         sorted({key for _, pairs in objects for key, _ in pairs}, key=lambda key: (key_of(key), key)) if whole else []
     )
     names = list({key_of(name): name for name in dict.fromkeys([*fields, *wanted])}.values())
-    rows = [[_field(f"{path}, line {line}", pairs, name) for name in names] for line, pairs in objects]
+    rows, index = [], NameIndex(path, ())
+    for line, pairs in objects:
+        if (keys := [key for key, _ in pairs]) != index.names:
+            index = NameIndex(path, keys)
+        rows.append([_field(f"{path}, line {line}", pairs, index, name) for name in names])
     return Table(path, names, rows, [line for line, _ in objects], None)
 
 
@@ -47,9 +51,8 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, tuple[tuple[str, Any]
         yield line, value
 
 
-def _field(place: str, pairs: Sequence[tuple[str, Any]], name: str) -> str:
-    found = [value for key, value in pairs if key == name]
-    found = found or [value for key, value in pairs if key_of(key) == key_of(name)]
+def _field(place: str, pairs: Sequence[tuple[str, Any]], index: NameIndex, name: str) -> str:
+    found = [pairs[at][1] for at in index.matches(name)]
     if not found:
         raise SettingError(f"{place} has no field '{name}'. {choices(name, (key for key, _ in pairs))}")
     if len(found) > 1 or isinstance(found[0], tuple | list):

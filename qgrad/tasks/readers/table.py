@@ -1,5 +1,6 @@
 """A file's cells by column, with the line that each row came from."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -44,6 +45,33 @@ class Column:
             raise self.error(row, "is a missing value. Fill it in, or remove the row.")
 
 
+class NameIndex:
+    """A file's names, each to be found in constant time."""
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        self.path, self.names = path, names
+        self._exact: dict[str, list[int]] = {}
+        self._alike: dict[str, list[int]] = {}
+        for at, name in enumerate(names):
+            self._exact.setdefault(name, []).append(at)
+            self._alike.setdefault(key_of(name), []).append(at)
+
+    def matches(self, name: str) -> list[int]:
+        """The places of that very name, or else of its other spellings."""
+        return self._exact.get(name) or self._alike.get(key_of(name), [])
+
+    def position(self, name: str) -> int:
+        """The one place of `name`."""
+        found = self.matches(name)
+        if not found:
+            raise SettingError(f"{self.path} has no column '{name}'. {choices(name, filter(None, self.names))}")
+        if len(found) > 1:
+            raise SettingError(
+                f"{self.path} has {len(found)} columns named '{name}' in its header. Rename all but one."
+            )
+        return found[0]
+
+
 @dataclass(frozen=True)
 class Table:
     """Rows of as many cells as there are names. `delimiter` is None for JSON."""
@@ -56,16 +84,10 @@ class Table:
 
     def column(self, name: str) -> Column:
         """The column of that name. Letter case, spaces, hyphens and underscores count only between near namesakes."""
-        at = position(self.path, self.names, name)
+        at = self.index.position(name)
         return Column(self.path, self.names[at], [row[at] for row in self.rows], self.lines)
 
-
-def position(path: Path, names: Sequence[str], name: str) -> int:
-    """Where `name` is among a file's `names`."""
-    alike = [at for at, known in enumerate(names) if key_of(known) == key_of(name)]
-    found = [at for at in alike if names[at] == name] or alike
-    if not found:
-        raise SettingError(f"{path} has no column '{name}'. {choices(name, filter(None, names))}")
-    if len(found) > 1:
-        raise SettingError(f"{path} has {len(found)} columns named '{name}' in its header. Rename all but one.")
-    return found[0]
+    @functools.cached_property
+    def index(self) -> NameIndex:
+        """Finds columns by name."""
+        return NameIndex(self.path, self.names)
