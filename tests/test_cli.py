@@ -204,4 +204,4 @@ def test_an_experiment_file_puts_short_names_into_typed_slots(cli, tmp_path):
     for run in (cli("sites", *arguments), cli(*arguments)):
         assert row_of(run, "fc", "output") == ["e4m3@tensor", "-"]
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
-    assert "byte-order mark" in cli(*arguments).err
+    assert row_of(cli("sites", *arguments), "fc", "output") == ["e4m3@tensor", "-"]

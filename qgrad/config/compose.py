@@ -15,11 +15,12 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from qgrad.common.overrides import quoted
 from qgrad.config.gpus import register_resolvers
 from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import ROOT_KEYS, assignments, check_slots
 from qgrad.config.schema import SECTIONS, store_schemas
-from qgrad.config.user_files import CONFIG_MODULE, check_names, choices_in, imports_in
+from qgrad.config.user_files import CONFIG_MODULE, check_names, choices_in, imports_in, install_source
 from qgrad.errors import SettingError, choices
 
 _EXTRAS = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
@@ -43,6 +44,7 @@ def prepare(overrides: Sequence[str], config_dir: str | None = None) -> None:
         for choice in chosen:
             load_imports(imports_in(folder, *choice))
         check_names(folder, chosen)
+    install_source()
     store_schemas()
     register_resolvers()
 
@@ -50,7 +52,7 @@ def prepare(overrides: Sequence[str], config_dir: str | None = None) -> None:
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """The config of one job."""
     GlobalHydra.instance().clear()
-    search = [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
+    search = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]"] if config_dir else []
     with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
         return hydra.compose("config", [*overrides, *search])
 
@@ -99,8 +101,7 @@ def explain(error: Exception, overrides: Sequence[str]) -> SettingError:
         return SettingError(f"A config file is not in UTF-8 ({text}). Save it as UTF-8.")
     if re.search(r"@experiment\.|Key 'experiment' not in", text):
         return SettingError(
-            f"{text.partition(':')[0]}: The file must begin with `# @package _global_`, before any `---` or other "
-            "text. Save it as UTF-8 without a byte-order mark, which hides that line from Hydra."
+            f"{text.partition(':')[0]}: The file must begin with `# @package _global_`, before any other comment or key."
         )
     if unknown := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(unknown[1], overrides) or SettingError(text)

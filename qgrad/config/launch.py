@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import gc
 import os
-import shlex
 import sys
 import traceback
 import warnings
@@ -20,6 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from qgrad.common.files import is_out_of_room
+from qgrad.common.overrides import path_override
 from qgrad.config import gpus, search, sweep
 from qgrad.config.building.job import build_job
 from qgrad.config.compose import CONFIG_MODULE
@@ -73,11 +73,12 @@ def _older_objects_set_aside() -> Iterator[None]:
 def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
     """One job, in whichever process the launcher has put it."""
     context = HydraConfig.get()
-    own_folder = Path(context.runtime.output_dir)
+    runtime: Any = OmegaConf.to_container(context.runtime)  # real paths, in which ${ is no interpolation
+    own_folder = Path(runtime["output_dir"])
     folder = ranks.gather(own_folder)[0]  # its name may hold the time, which differs between ranks
     overrides: Any = OmegaConf.to_container(context.overrides.task)  # as typed, with no interpolation
     is_sweep = context.mode == RunMode.MULTIRUN
-    sweep_folder = ranks.gather(Path(context.runtime.cwd, context.sweep.dir).resolve())[0]
+    sweep_folder = ranks.gather(Path(runtime["cwd"], context.sweep.dir).resolve())[0]
     note = sweep.JobNote(sweep_folder, context.job.num, overrides) if is_sweep else None
     directions = search.directions_of(context.sweeper) if is_sweep else []
     try:
@@ -95,7 +96,7 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
             return search.outcome(config["objectives"], summary, directions)
     except KeyboardInterrupt:
         key, place = ("hydra.sweep.dir", sweep_folder) if is_sweep else ("hydra.run.dir", folder)
-        ranks.say(f"To go on, run the same command with {key}={shlex.quote(str(place))}", file=sys.stderr)
+        ranks.say(f"To go on, run the same command with {path_override(key, place)}", file=sys.stderr)
         raise
     except Exception as error:
         # Another rank may be waiting for this one, and only a bad setting is sure to reach them all.

@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -201,3 +202,27 @@ def test_an_outage_in_mid_run_costs_nothing_and_the_printed_command_makes_up_for
         subprocess.run([sys.executable, "-m", *command], stdin=subprocess.DEVNULL, check=True, timeout=200)
     assert (stored.state, stored.summary["status"], stored.rows()) == ("finished", "finished", run.rows())
     assert stored.files["sites.jsonl"] == (run.folder / "sites.jsonl").read_bytes()
+
+
+def test_an_offline_run_keeps_its_table_in_its_own_folder(cli):
+    run = cli("model=mlp", logger="wandb")
+    assert of_kind(read_offline_run(run.folder), "artifact") == []  # its files would be outside
+    (file,) = run.folder.glob("wandb/offline-run-*/files/media/table/*")
+    table = json.loads(file.read_text())
+    assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == run.rows("sites")
+
+
+@pytest.mark.slow
+def test_an_offline_run_syncs_its_table_from_a_copy(cli, tmp_path, monkeypatch):
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "home"))
+    run = cli("model=mlp", logger="wandb")
+    wandb.teardown()
+    sites, copy = run.rows("sites"), run.folder.rename(tmp_path / "copy")
+    shutil.rmtree(tmp_path / "home", ignore_errors=True)
+    with serving() as server:
+        command = [sys.executable, "-m", "wandb", "sync", *map(str, copy.glob("wandb/offline-run-*"))]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
+    (stored,) = server.projects["qgrad"].values()
+    assert (result.returncode, "ERROR" in result.stderr) == (0, False), result.stderr
+    assert len(json.loads(stored.files[stored.summary["sites"]["path"]])["data"]) == len(sites)

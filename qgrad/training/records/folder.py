@@ -15,6 +15,7 @@ import torch
 import yaml
 
 from qgrad.common.files import replacing
+from qgrad.common.overrides import path_override
 from qgrad.errors import SettingError, within
 from qgrad.kernels.backends import backend
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
@@ -153,7 +154,7 @@ def _check_source(source: Path, config: Mapping[str, Any]) -> None:
     if changes := _differences(_read(source / "config.yaml"), config, free):
         raise SettingError(
             f"The run in {source} has another config: {changes}. Repeat its overrides; to take only its weights, "
-            f"use method.checkpoint={source}."
+            f"use {path_override('method.checkpoint', source)}."
         )
 
 

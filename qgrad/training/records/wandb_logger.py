@@ -1,5 +1,6 @@
 """Logs a run to Weights & Biases: online if the user has credentials, else offline and silent on the network."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -103,16 +104,29 @@ class WandbLogger(Logger):
             if not self._run.disabled:
                 file.write_text("".join(json.dumps(row) + "\n" for row in sites), encoding="utf-8")
                 self._run.save(file, base_path=file.parent, policy="end", glob=False)
-            if sites:
-                # For the browser. Unlike the file it needs W&B to answer now, and in the history it would take up a
-                # step that a resumed run may need.
-                with suppress(wandb.errors.CommError):
-                    self._run.summary["sites"] = wandb.Table(list(sites[0]), [list(row.values()) for row in sites])
+            # For the browser. In the history it would take up a step that a resumed run may need.
+            if sites and not self._run.disabled:
+                with suppress(wandb.errors.CommError):  # unlike the file, it needs W&B to answer now
+                    self._run.summary["sites"] = self._table(list(sites[0]), [list(row.values()) for row in sites])
         finally:
             try:
                 self._run.finish(exit_code=int(summary["status"] != "finished"))
             except TimeoutError:
                 warnings.warn(f"W&B does not have the whole run. To upload the rest: {self._sync}", stacklevel=1)
+
+    def _table(self, columns: list[str], rows: list[list[Any]]) -> Any:
+        import wandb
+
+        if not self._run.offline:
+            return wandb.Table(columns, rows)
+        # A `Table` would wait for the sync in the user's home, and stay behind when the run folder is copied.
+        name, content = "media/table/sites.table.json", json.dumps({"columns": columns, "data": rows}).encode()
+        file = Path(self._run.dir, name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+        self._run.save(file, base_path=self._run.dir, policy="end", glob=False)
+        sizes = {"size": len(content), "ncols": len(columns), "nrows": len(rows)}
+        return {"_type": "table-file", "path": name, "sha256": hashlib.sha256(content).hexdigest(), **sizes}
 
     def _forget(self, keys: Iterable[str]) -> None:
         for key in keys:
