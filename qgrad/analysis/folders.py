@@ -13,6 +13,7 @@ import yaml
 
 from qgrad.analysis.records import Record, Rows, Unreadable, check_version, checked_summary, flat_config, parse_rows
 from qgrad.errors import SettingError
+from qgrad.limits import check_yaml
 from qgrad.run_format import with_order
 
 _FILES = {"config.yaml", "run.json", "metrics.jsonl", "summary.json"}
@@ -86,7 +87,9 @@ def _content(folder: str, name: str) -> bytes:
 def _mapping(folder: str, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
         content = parse(_content(folder, name))
-    except (ValueError, yaml.YAMLError):
+    except SettingError as beyond:
+        raise Unreadable(str(beyond)) from None
+    except (ValueError, RecursionError, yaml.YAMLError):
         content = None
     if not isinstance(content, dict):
         raise Unreadable(f"{name} is damaged.")
@@ -104,4 +107,5 @@ def _parse_yaml(text: bytes) -> Any:
                 return {key: value for part in parts for key, value in part.items()}
         elif nested := re.fullmatch(rb"(\w+:\n)((?:  .*\n)+)", text):
             return dict.fromkeys(_parse_yaml(nested[1]), _parse_yaml(re.sub(rb"(?m)^  ", b"", nested[2])))
+    check_yaml("config.yaml", text)
     return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))

@@ -51,7 +51,7 @@ def parse_rows(content: bytes, name: str, may_be_torn: bool = False) -> Rows:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             row = None
         if isinstance(row, dict):
             rows.append(row)

@@ -1,6 +1,7 @@
 """Reads the user's YAML files for Hydra, and checks `--config-dir` for what Hydra would pass over in silence."""
 
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from omegaconf import OmegaConf
 from qgrad import registry
 from qgrad.common.overrides import uninterpolated
 from qgrad.errors import SettingError
+from qgrad.limits import DEEPEST_YAML, MOST_INCLUDED, check_yaml
 
 CONFIG_MODULE = "qgrad.conf"
 
@@ -28,6 +30,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.is_file():
             return super().load_config(config_path)
+        if next(itertools.islice(_included(Path(self.path), (path,)), MOST_INCLUDED, None), None):
+            raise SettingError(f"{path}: Its defaults bring in more than {MOST_INCLUDED:,} files, which is the limit.")
         text = path.read_text(encoding="utf-8-sig")
         stream = io.StringIO(text)
         stream.name = str(path)  # for the parser's errors
@@ -40,6 +44,32 @@ class FileConfigSource(file_config_source.FileConfigSource):
 def install_source() -> None:
     """Have Hydra read folders through `FileConfigSource`."""
     SourcesRegistry.instance().types["file"] = FileConfigSource
+
+
+def _included(root: Path, trail: tuple[Path, ...]) -> Iterator[Path]:
+    """The files under `root` that the last of `trail` brings in, each time that it does. Each is checked on the way."""
+    for entry in _defaults(_content(trail[-1])):
+        choices = entry.items() if isinstance(entry, dict) else [("", entry)]
+        for key, names in choices:
+            if str(key).startswith("override "):
+                continue
+            group = str(key).removeprefix("optional ").partition("@")[0].strip()
+            for name in names if isinstance(names, list) else [names]:
+                place = Path(group, str(name).partition("@")[0].removesuffix(".yaml") + ".yaml")
+                path = root / place.relative_to(place.anchor) if place.anchor else trail[-1].parent / place
+                if not path.is_file():
+                    continue
+                if any(map(path.samefile, trail)):
+                    way = " -> ".join(file.name for file in (*trail, path))
+                    raise SettingError(f"{path} includes itself through `defaults`: {way}. Remove that entry.")
+                if len(trail) > DEEPEST_YAML:
+                    raise SettingError(f"{trail[0]}: Its defaults go more than {DEEPEST_YAML} files deep.")
+                yield path
+                yield from _included(root, (*trail, path))
+
+
+def _defaults(content: dict) -> list[Any]:
+    return content["defaults"] if isinstance(content.get("defaults"), list) else []
 
 
 def _literal(node: Any) -> Any:
@@ -66,7 +96,7 @@ def check_names(folder: Path, chosen: Sequence[tuple[str, str]]) -> None:
 def choices_in(folder: Path, group: str, name: str) -> Iterator[tuple[str, str]]:
     """The choice `group=name`, and those that the user's file of it makes in turn."""
     yield group, name
-    for entry in _content(folder, group, name).get("defaults") or ():
+    for entry in _defaults(_content(folder / group / f"{name}.yaml")):
         for key, value in entry.items() if isinstance(entry, dict) else ():
             if isinstance(value, str):
                 yield str(key).split()[-1].lstrip("/"), value
@@ -74,12 +104,17 @@ def choices_in(folder: Path, group: str, name: str) -> Iterator[tuple[str, str]]
 
 def imports_in(folder: Path, group: str, name: str) -> list[str]:
     """The `imports` of a user's file, which its own defaults may need."""
-    names = _content(folder, group, name).get("imports")
+    names = _content(folder / group / f"{name}.yaml").get("imports")
     return list(map(str, names)) if isinstance(names, list) else []
 
 
-def _content(folder: Path, group: str, name: str) -> dict:
-    with suppress(OSError, ValueError, yaml.YAMLError):  # Hydra will say what is wrong with it
-        if isinstance(content := yaml.safe_load((folder / group / f"{name}.yaml").read_bytes()), dict):
+def _content(path: Path) -> dict:
+    try:
+        text = path.read_bytes()
+    except OSError:
+        return {}
+    check_yaml(path, text)
+    with suppress(ValueError, yaml.YAMLError):  # Hydra will say what is wrong with it
+        if isinstance(content := yaml.safe_load(text), dict):
             return content
     return {}

@@ -18,6 +18,7 @@ from qgrad.kernels import dispatch
 from qgrad.kernels.formats import FULL_RANDOM_BITS, ROUNDINGS, SMALLEST_SCALE, Element
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
+from qgrad.limits import LONGEST_SPAN
 
 Scale = str | int | None
 
@@ -64,7 +65,7 @@ class KernelCodec(Codec):
         if isinstance(self.scale, str):
             check_choice("scale", self.scale, ("tensor", "channel"))
         elif self.scale is not None:
-            check_whole("scale (a block length)", self.scale, 1)
+            check_whole("scale (a block length)", self.scale, 1, LONGEST_SPAN)
 
     def element(self, dtype: torch.dtype = torch.float32) -> Element:
         """The kernels' description of this format, for tensors of `dtype`."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qgrad.errors import SettingError, check_choice, check_whole
+from qgrad.limits import LONGEST_SPAN
 from qgrad.registry import register
 from qgrad.tasks.data import BatchedSplit, Data, check_shares, hold_out, limited, shuffled
 from qgrad.tasks.datasets.labels import check_task
@@ -88,9 +89,9 @@ def arrays(
     check_task(task)
     check_decimal(decimal)
     check_shares(val_share, test_share)
-    check_whole("window", 1 if window is None else window, 1)
-    check_whole("stride", stride, 1)
-    check_whole("horizon", horizon, 0)
+    check_whole("window", 1 if window is None else window, 1, LONGEST_SPAN)
+    check_whole("stride", stride, 1, LONGEST_SPAN)
+    check_whole("horizon", horizon, 0, LONGEST_SPAN)
     roles, has_classes = Roles(target, features, group, time), task == "classification"
     _check_roles(roles, horizon, time_format)
     split = _choose_split(split, roles, is_sequence=window is not None or horizon > 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qgrad.errors import SettingError, check_whole
+from qgrad.limits import LONGEST_SIDE
 from qgrad.registry import register
 from qgrad.tasks.data import BatchedSplit, Data, hold_out, limited, shares_to_hold_out
 from qgrad.tasks.datasets.pixels import Levels
@@ -61,7 +62,7 @@ def image_folder(
         augment: Train on random crops, mirrored half the time, rather than on the centre.
         verify: Decode every image first, so that a damaged one cannot end the run hours later.
     """
-    check_whole("size", size, 1)
+    check_whole("size", size, 1, LONGEST_SIDE)
     folder = Path(root).expanduser().absolute()
     if not folder.is_dir():
         raise SettingError(f"root={root} is not a folder (looked for {folder}).")

@@ -1,5 +1,6 @@
 """Small classifiers. Their layers have plain names, for rules to match."""
 
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from torch import nn
 from qgrad.errors import SettingError, check_number, check_whole
 from qgrad.registry import register
 from qgrad.tasks.models.inputs import check_images, check_numbers
+from qgrad.tasks.models.sizes import check_depth, check_weights
 
 _Layer = Callable[..., nn.Module]
 
@@ -25,8 +27,8 @@ def mlp(
     check_numbers("mlp", vocabulary)
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     features = math.prod(input_shape)
+    _check_widths("hidden", features, hidden)
     for number, width in enumerate(hidden, 1):
-        check_whole("hidden", width, 1)
         layers[f"fc{number}"] = nn.Linear(features, width)
         layers[f"relu{number}"] = nn.ReLU()
         features = width
@@ -74,8 +76,8 @@ def _stages(
     """The layers, and the shape of their output."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     features, *extent = input_shape
+    _check_widths("channels", features, channels, size, len(extent))
     for number, count in enumerate(channels, 1):
-        check_whole("channels", count, 1)
         layers[f"conv{number}"] = conv(features, count, size, padding=size // 2, bias=False)
         layers[f"bn{number}"] = norm(count)
         layers[f"relu{number}"] = nn.ReLU()
@@ -84,8 +86,17 @@ def _stages(
     return layers, (features, *extent)
 
 
+def _check_widths(setting: str, inputs: int, widths: Sequence[int], size: int = 1, axes: int = 0) -> None:
+    check_depth(setting, len(widths))
+    for width in widths:
+        check_whole(setting, width, 1)
+    count = size**axes * sum(map(math.prod, itertools.pairwise([inputs, *widths])))
+    check_weights(f"{setting} of up to {max(widths, default=0)}" + f" and kernels of {size}" * bool(axes), count)
+
+
 def _head(features: int, num_classes: int, dropout: float) -> OrderedDict[str, nn.Module]:
     check_number("dropout", dropout, 0, 1)
+    check_weights(f"a head from {features} features to {num_classes} outputs", features * num_classes)
     layers: OrderedDict[str, nn.Module] = OrderedDict(dropout=nn.Dropout(dropout)) if dropout else OrderedDict()
     layers["fc"] = nn.Linear(features, num_classes)
     return layers

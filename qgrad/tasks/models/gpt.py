@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from qgrad.errors import SettingError, check_number, check_whole
 from qgrad.registry import register
+from qgrad.tasks.models.sizes import check_depth, check_weights
 
 
 class Block(nn.Module):
@@ -77,4 +78,7 @@ def gpt(
     if width % heads:
         raise SettingError(f"width={width} must be a multiple of heads={heads}.")
     check_number("dropout", dropout, 0, 1)
+    check_depth("layers", layers)
+    rows = 12 * width * layers + vocabulary + input_shape[0] + num_classes
+    check_weights(f"width={width} and layers={layers}", rows * width)
     return GPT(vocabulary, num_classes, input_shape[0], layers, width, heads, dropout)

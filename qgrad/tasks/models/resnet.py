@@ -9,6 +9,7 @@ from qgrad.errors import check_whole
 from qgrad.nn import Add
 from qgrad.registry import register
 from qgrad.tasks.models.inputs import check_images, has_small_stem
+from qgrad.tasks.models.sizes import check_weights
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -69,6 +70,8 @@ def _resnet(name: str, block: type[BasicBlock | Bottleneck], depths: Sequence[in
         """
         check_images(name, input_shape)
         check_whole("width", width, 1)
+        # Either kind of block has about 17 times the square of its width.
+        check_weights(f"width={width}", sum(17 * depth * (width << stage) ** 2 for stage, depth in enumerate(depths)))
         is_small = has_small_stem(stem, input_shape)
         layers: OrderedDict[str, nn.Module] = OrderedDict(
             conv1=_conv(input_shape[0], width, *((3, 1) if is_small else (7, 2))),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgrad.errors import SettingError, check_choice, check_number, check_whole
+from qgrad.limits import LONGEST_SIDE
 from qgrad.registry import register
 from qgrad.tasks.datasets.downloads import explaining, in_one_line
 from qgrad.tasks.models.inputs import check_images, has_small_stem
@@ -59,7 +60,7 @@ def torchvision(
     if input_shape[0] not in (1, 3):
         raise SettingError(f"{architecture} takes grey or RGB images, not {input_shape[0]} channels.")
     if resize is not None:
-        check_whole("resize", resize, 1)
+        check_whole("resize", resize, 1, LONGEST_SIDE)
     check_number("auxiliary_weight", auxiliary_weight)
     if auxiliary_weight and architecture not in _AUXILIARY_HEADS:
         raise SettingError(

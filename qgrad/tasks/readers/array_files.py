@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from qgrad.errors import SettingError
+from qgrad.limits import check_fits
 from qgrad.tasks.datasets.labels import check_classes, read_classes, read_names
 from qgrad.tasks.readers.numerals import read_numbers
 from qgrad.tasks.readers.table import Column, NameIndex, Table, key_of, tidy
@@ -91,9 +92,13 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
         with np.load(path, allow_pickle=False) as file:
             features = roles.features_among(index := NameIndex(path, file.files))
             members = {name: file.files[index.position(name)] for name in (*roles.named(), *features)}
+            sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in file.zip.infolist()}
+            check_fits(f"Unpacked, {path}", sum(map(sizes.__getitem__, members.values())), "Use a part of the data.")
             arrays = {name: file[member] for name, member in members.items()}
     except SettingError:
         raise
+    except (MemoryError, OverflowError):
+        raise SettingError(f"{path} declares an array that is larger than memory. Save it again.") from None
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         hint = "Convert arrays of objects with astype(str) or astype(float)" if "Object" in str(error) else "Save it"
         raise SettingError(f"{path} cannot be read as an .npz file. {hint} with numpy.savez.") from None

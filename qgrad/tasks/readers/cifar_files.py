@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qgrad.errors import SettingError
+from qgrad.limits import check_expansion
 from qgrad.tasks.readers.decoding import read_bytes
 
 _SHAPE, _PIXELS = (3, 32, 32), 3 * 32 * 32
@@ -33,13 +34,16 @@ def find_files(root: Path, names: Sequence[str], classes: int) -> dict[str, byte
 
 
 def _unpack(archive: Path, names: Sequence[str]) -> dict[str, bytes] | None:
-    found = {}
+    found, size = {}, 0
     try:
         with tarfile.open(archive) as members:
             for member in members:
+                check_expansion(archive, size := size + member.size)
                 name = PurePosixPath(member.name).name.removesuffix(".bin")
                 if name in names and member.isfile() and (file := members.extractfile(member)):
                     found[name] = f"{archive}/{member.name}", file.read()
+            while members.fileobj.read(2**20):  # a gzip's checksum is at its end
+                check_expansion(archive, members.fileobj.tell())
     except (OSError, EOFError, tarfile.TarError, zlib.error):
         raise SettingError(f"{archive} is damaged, or is not a tar archive. Fetch it again.") from None
     return dict(found[name] for name in names) if len(found) == len(names) else None

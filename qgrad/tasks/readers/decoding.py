@@ -2,12 +2,15 @@
 
 import codecs
 import gzip
+import io
 import unicodedata
 import zlib
 from pathlib import Path
 
 from qgrad.errors import SettingError
+from qgrad.limits import check_expansion, check_fits
 
+_PIECE = 2**24
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -29,11 +32,20 @@ def existing_file(path: str) -> Path:
 def read_bytes(path: Path) -> bytes:
     """The content, unpacked if it is gzipped."""
     try:
+        check_fits(str(path), path.stat().st_size, "Use a part of the data.")
         content = path.read_bytes()
         # By content: browsers unpack downloads and keep the name.
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        return _unpacked(path, content) if content.startswith(b"\x1f\x8b") else content
     except (OSError, EOFError, zlib.error) as error:
         raise SettingError(f"{path} cannot be read ({error}). Fetch it again.") from None
+
+
+def _unpacked(path: Path, content: bytes) -> bytes:
+    with gzip.open(io.BytesIO(content)) as file, io.BytesIO() as whole:
+        while piece := file.read(_PIECE):
+            check_expansion(path, whole.tell() + len(piece))
+            whole.write(piece)
+        return whole.getvalue()
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -46,6 +46,10 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, tuple[tuple[str, Any]
                 f"{path}, line {line}: what begins here is not JSON ({error.msg}: line {error.lineno}, column "
                 f"{error.colno})."
             ) from None
+        except RecursionError:
+            raise SettingError(f"{path}, line {line} is nested too deeply to be read. Flatten its fields.") from None
+        except ValueError:
+            raise SettingError(f"{path}, line {line} has a number with too many digits to be read.") from None
         if not isinstance(value, tuple):
             raise SettingError(f'{path}, line {line} must be an object, such as {{"text": "Fine.", "label": 1}}.')
         yield line, value

@@ -18,6 +18,7 @@ from qgrad.common.files import replacing
 from qgrad.common.overrides import path_override
 from qgrad.errors import SettingError, within
 from qgrad.kernels.backends import backend
+from qgrad.limits import check_yaml
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import card_name
@@ -228,8 +229,10 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], ignored: t
 
 def _read(path: Path) -> dict[str, Any]:
     try:
+        if path.suffix == ".yaml":
+            check_yaml("It", path.read_bytes())
         content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingError(f"{path} cannot be read: {error}") from None
     if not isinstance(content, dict):
         raise SettingError(f"{path} is not a file of a qgrad run.")

@@ -1,0 +1,80 @@
+"""Bounds on input, far above real use, so that a slip or a broken file is refused before it exhausts the machine."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from qgrad.errors import SettingError
+
+MOST_LAYERS = 10_000
+LONGEST_SIDE = 2**14
+"""Of an image, in pixels."""
+LONGEST_SPAN = 2**31 - 1
+"""Of a block, a window or the like, in values."""
+DEEPEST_YAML = 50
+MOST_ALIASED = 100_000
+"""The values that a YAML file's aliases may add."""
+MOST_INCLUDED = 1000
+"""The files that a config's `defaults` may bring in."""
+MOST_EXPANSION, ALWAYS_UNPACKED = 200, 2**30
+"""A gzip does not state its size, so it is held to this multiple of its file once it is past so many bytes."""
+
+
+def memory_bytes() -> float:
+    """The machine's memory, or its container's if that is less. Infinite where the system does not tell."""
+    sizes = [math.inf]
+    with suppress(AttributeError, OSError, ValueError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(size for size in sizes if size > 0)
+
+
+def check_fits(what: str, size: int, way_out: str) -> None:
+    """Raise if `size` bytes are over half of the memory. Whatever is read or built is copied at least once."""
+    if 2 * size > (memory := memory_bytes()):
+        raise SettingError(
+            f"{what} would take {size // 2**20:,} MiB or more, and the limit is half of this machine's "
+            f"{memory // 2**20:,} MiB. {way_out}"
+        )
+
+
+def check_expansion(path: Path, unpacked: int) -> None:
+    """Raise if the compressed file at `path` may not unpack to so many bytes."""
+    check_fits(f"Unpacked, {path}", unpacked, "Use a part of the data.")
+    if unpacked > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+        raise SettingError(
+            f"{path} unpacks to over {MOST_EXPANSION} times its size, which is the limit. If that is right, unpack it."
+        )
+
+
+def check_yaml(name: object, content: str | bytes) -> None:
+    """Raise if the document nests too deeply, or if its aliases multiply or hold themselves. Nothing is built."""
+    anchored: dict[str | None, tuple[int, int]] = {}  # each anchor's count of values, and its depth
+    anchors: list[str | None] = []  # of the collections that are open
+    sizes, depths, added = [0], [0], 0
+    with suppress(yaml.YAMLError):  # whoever loads it will say what is wrong
+        for event in yaml.parse(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            size = depth = 0
+            if isinstance(event, yaml.CollectionStartEvent):
+                anchors.append(event.anchor)
+                sizes.append(1)
+                depths.append(0)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                size, depth = anchored[anchors.pop()] = sizes.pop(), depths.pop() + 1
+            elif isinstance(event, yaml.AliasEvent):
+                if event.anchor in anchors:
+                    raise SettingError(f"{name}: The alias *{event.anchor} is inside what it stands for.")
+                size, depth = anchored.get(event.anchor, (1, 0))
+                added += size
+            elif isinstance(event, yaml.ScalarEvent):
+                size = 1
+            sizes[-1], depths[-1] = sizes[-1] + size, max(depths[-1], depth)
+            if len(anchors) + depth > DEEPEST_YAML:
+                raise SettingError(f"{name} is nested more than {DEEPEST_YAML} levels deep, which is the limit.")
+            if added > MOST_ALIASED:
+                raise SettingError(f"{name}: Its aliases add more than {MOST_ALIASED:,} values, which is the limit.")
