@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ LONGEST_SIDE = 2**14
 """Of an image, in pixels."""
 LONGEST_SPAN = 2**31 - 1
 """Of a block, a window or the like, in values."""
+LONGEST_TILE = 4096
+"""The side of a square block. A smaller matrix is padded to it."""
 DEEPEST_YAML = 50
 MOST_ALIASED = 100_000
 """The values that a YAML file's aliases may add."""
@@ -54,27 +57,33 @@ def check_expansion(path: Path, unpacked: int) -> None:
 
 def check_yaml(name: object, content: str | bytes) -> None:
     """Raise if the document nests too deeply, or if its aliases multiply or hold themselves. Nothing is built."""
+    # libyaml is quicker, but gives up on some files that PyYAML takes. If both do, the caller's loader will say why.
+    for loader in (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader):
+        with suppress(yaml.YAMLError):
+            return _check_events(name, yaml.parse(content, loader))
+
+
+def _check_events(name: object, events: Iterable[yaml.Event]) -> None:
     anchored: dict[str | None, tuple[int, int]] = {}  # each anchor's count of values, and its depth
     anchors: list[str | None] = []  # of the collections that are open
     sizes, depths, added = [0], [0], 0
-    with suppress(yaml.YAMLError):  # whoever loads it will say what is wrong
-        for event in yaml.parse(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            size = depth = 0
-            if isinstance(event, yaml.CollectionStartEvent):
-                anchors.append(event.anchor)
-                sizes.append(1)
-                depths.append(0)
-            elif isinstance(event, yaml.CollectionEndEvent):
-                size, depth = anchored[anchors.pop()] = sizes.pop(), depths.pop() + 1
-            elif isinstance(event, yaml.AliasEvent):
-                if event.anchor in anchors:
-                    raise SettingError(f"{name}: The alias *{event.anchor} is inside what it stands for.")
-                size, depth = anchored.get(event.anchor, (1, 0))
-                added += size
-            elif isinstance(event, yaml.ScalarEvent):
-                size = 1
-            sizes[-1], depths[-1] = sizes[-1] + size, max(depths[-1], depth)
-            if len(anchors) + depth > DEEPEST_YAML:
-                raise SettingError(f"{name} is nested more than {DEEPEST_YAML} levels deep, which is the limit.")
-            if added > MOST_ALIASED:
-                raise SettingError(f"{name}: Its aliases add more than {MOST_ALIASED:,} values, which is the limit.")
+    for event in events:
+        size = depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors.append(event.anchor)
+            sizes.append(1)
+            depths.append(0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            size, depth = anchored[anchors.pop()] = sizes.pop(), depths.pop() + 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor in anchors:
+                raise SettingError(f"{name}: The alias *{event.anchor} is inside what it stands for.")
+            size, depth = anchored.get(event.anchor, (1, 0))
+            added += size
+        elif isinstance(event, yaml.ScalarEvent):
+            size = 1
+        sizes[-1], depths[-1] = sizes[-1] + size, max(depths[-1], depth)
+        if len(anchors) + depth > DEEPEST_YAML:
+            raise SettingError(f"{name} is nested more than {DEEPEST_YAML} levels deep, which is the limit.")
+        if added > MOST_ALIASED:
+            raise SettingError(f"{name}: Its aliases add more than {MOST_ALIASED:,} values, which is the limit.")

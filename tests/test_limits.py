@@ -14,6 +14,7 @@ import qgrad
 from qgrad import SettingError, limits, registry
 from qgrad.analysis import load_runs
 from qgrad.config import user_files
+from qgrad.nn.products.recipes import Operand
 from qgrad.tasks.datasets.arrays import arrays
 from qgrad.tasks.readers.cifar_files import find_files
 from qgrad.tasks.readers.decoding import read_bytes
@@ -150,3 +151,10 @@ def test_a_block(backend, name):
 def test_a_window(setting):
     with pytest.raises(SettingError, match=f"{setting}=.* to {2**31 - 1}"):
         arrays("a.csv", "y", **{setting: 2**64})
+
+
+def test_a_square_block_and_a_history():
+    with pytest.raises(SettingError, match="square=4097"):
+        Operand("int8@4097", square=True)
+    with pytest.raises(SettingError, match="history="):
+        Operand("e4m3@tensor", history=2**20 + 1)

@@ -101,7 +101,7 @@ def explain(error: Exception, overrides: Sequence[str]) -> SettingError:
         return SettingError(f"A config file is not in UTF-8 ({text}). Save it as UTF-8.")
     if re.search(r"@experiment\.|Key 'experiment' not in", text):
         return SettingError(
-            f"{text.partition(':')[0]}: The file must begin with `# @package _global_`, before any other comment or key."
+            f"{text.partition(':')[0]}: The file must begin with `# @package _global_`, before any other comment."
         )
     if unknown := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(unknown[1], overrides) or SettingError(text)

@@ -24,7 +24,7 @@ CONFIG_MODULE = "qgrad.conf"
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's reader of folders, for files as editors and runs write them. Hydra's registry needs it to keep the name."""
+    """Reads files as editors and runs write them. Hydra's registry needs it to keep its parent's name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))

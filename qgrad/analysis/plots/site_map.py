@@ -16,7 +16,6 @@ from qgrad.analysis.configs import split
 from qgrad.analysis.plots.drawing import literal
 from qgrad.errors import SettingError, check_choice, check_whole
 
-
 _MOST_ROWS = 120
 
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
+from qgrad.errors import check_whole
 from qgrad.kernels import dispatch
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
+from qgrad.limits import LONGEST_TILE
 
 if TYPE_CHECKING:
     from qgrad.codecs.formats.element import KernelCodec
@@ -19,6 +21,7 @@ class Square(Codec):
 
     def __init__(self, codec: "KernelCodec") -> None:
         assert isinstance(codec.scale, int)
+        check_whole("the block length of a square", codec.scale, 1, LONGEST_TILE)
         self.codec, self.side = codec, codec.scale
 
     def _grouping(self) -> Grouping:
