@@ -114,7 +114,7 @@ class WandbLogger(Logger):
             except TimeoutError:
                 warnings.warn(f"W&B does not have the whole run. To upload the rest: {self._sync}", stacklevel=1)
 
-    def _table(self, columns: list[str], rows: list[list[Any]]) -> Any:
+    def _table(self, columns: list[Any], rows: list[list[Any]]) -> Any:
         import wandb
 
         if not self._run.offline:
