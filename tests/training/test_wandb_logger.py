@@ -208,6 +208,7 @@ def test_an_offline_run_keeps_its_table_in_its_own_folder(cli):
     run = cli("model=mlp", logger="wandb")
     assert of_kind(read_offline_run(run.folder), "artifact") == []  # its files would be outside
     (file,) = run.folder.glob("wandb/offline-run-*/files/media/table/*")
+    assert not file.is_symlink()
     table = json.loads(file.read_text())
     assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == run.rows("sites")
 
@@ -225,4 +226,5 @@ def test_an_offline_run_syncs_its_table_from_a_copy(cli, tmp_path, monkeypatch):
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
     (stored,) = server.projects["qgrad"].values()
     assert (result.returncode, "ERROR" in result.stderr) == (0, False), result.stderr
+    assert "CreateArtifact" not in dict(server.operations)  # this server would not ask for its files, but W&B does
     assert len(json.loads(stored.files[stored.summary["sites"]["path"]])["data"]) == len(sites)
