@@ -1,9 +1,9 @@
 """Runs the jobs of one command line through Hydra."""
 
+import dataclasses
 import functools
 import gc
 import os
-import shlex
 import sys
 import traceback
 import warnings
@@ -18,6 +18,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from qgrad.common.files import is_out_of_room
+from qgrad.common.overrides import path_override
 from qgrad.config import gpus, search, sweep
 from qgrad.config.building.job import build_job
 from qgrad.config.compose import CONFIG_MODULE
@@ -27,16 +29,12 @@ from qgrad.errors import SettingError, check_whole
 from qgrad.training.console import describe_result, plain_warnings
 from qgrad.training.job import describe_error, record_failure, run_job
 from qgrad.training.machine import ranks
-from qgrad.training.records.folder import final_summary, run_id
+from qgrad.training.records.folder import FolderTaken, final_summary, run_id
 from qgrad.training.records.logs import Logger, Run
 
 
 class JobFailed(Exception):
     """A job of a sweep failed, and has already said why."""
-
-
-class _Abort(BaseException):
-    """Carries a single run's error past Hydra, which would print a line of its own."""
 
 
 def launch(arguments: list[str]) -> None:
@@ -50,11 +48,11 @@ def launch(arguments: list[str]) -> None:
         return _job(composed, visible_gpus)
 
     try:
-        with ranks.joined(), sweep.summing_up() as failures, _older_objects_set_aside():
+        with ranks.joined(), sweep.summing_up() as went_well, _older_objects_set_aside():
             hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(job)()
-        if failures:
+        if not all(went_well):
             raise JobFailed
-    except _Abort as abort:
+    except sweep.Abort as abort:
         raise abort.args[0] from abort.args[0].__cause__
     finally:
         sys.argv = argv
@@ -75,11 +73,12 @@ def _older_objects_set_aside() -> Iterator[None]:
 def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
     """One job, in whichever process the launcher has put it."""
     context = HydraConfig.get()
-    own_folder = Path(context.runtime.output_dir)
+    runtime: Any = OmegaConf.to_container(context.runtime)  # real paths, in which ${ is no interpolation
+    own_folder = Path(runtime["output_dir"])
     folder = ranks.gather(own_folder)[0]  # its name may hold the time, which differs between ranks
     overrides: Any = OmegaConf.to_container(context.overrides.task)  # as typed, with no interpolation
     is_sweep = context.mode == RunMode.MULTIRUN
-    sweep_folder = ranks.gather(Path(context.runtime.cwd, context.sweep.dir).resolve())[0]
+    sweep_folder = ranks.gather(Path(runtime["cwd"], context.sweep.dir).resolve())[0]
     note = sweep.JobNote(sweep_folder, context.job.num, overrides) if is_sweep else None
     directions = search.directions_of(context.sweeper) if is_sweep else []
     try:
@@ -97,15 +96,17 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
             return search.outcome(config["objectives"], summary, directions)
     except KeyboardInterrupt:
         key, place = ("hydra.sweep.dir", sweep_folder) if is_sweep else ("hydra.run.dir", folder)
-        ranks.say(f"To go on, run the same command with {key}={shlex.quote(str(place))}", file=sys.stderr)
+        ranks.say(f"To go on, run the same command with {path_override(key, place)}", file=sys.stderr)
         raise
     except Exception as error:
         # Another rank may be waiting for this one, and only a bad setting is sure to reach them all.
         is_hopeless = isinstance(error, search.BadObjectives)  # every later trial would fail alike
         if note is None or is_hopeless or (ranks.count() > 1 and not isinstance(error, SettingError)):
-            raise _Abort(error) from None
+            raise sweep.Abort(error) from None
         # Hydra would show only the first failure, and only when the sweep ends.
-        ranks.say(f"error: {error}" if isinstance(error, SettingError) else traceback.format_exc(), file=sys.stderr)
+        is_plain = isinstance(error, SettingError) or is_out_of_room(error)
+        ranks.say(f"error: {error}" if is_plain else traceback.format_exc(), file=sys.stderr)
+        note.is_refused = isinstance(error, FolderTaken)
         if not note.write({"status": "failed", "error": describe_error(error)}):
             raise JobFailed from None
         return search.worst(directions)
@@ -128,12 +129,8 @@ def _warn_of_unused_folder(overrides: Iterable[str], is_sweep: bool) -> None:
 def _train(
     config: dict[str, Any], overrides: list[str], folder: Path, sweep_folder: Path | None, note: sweep.JobNote | None
 ) -> dict[str, Any]:
-    try:
-        summary = ranks.on_first(lambda: final_summary(folder, config))
-    except SettingError:
-        if note is not None:
-            note.is_refused = True
-        raise
+    # A first look, to spare loading the data. `run_job` looks again once it holds the folder.
+    summary = ranks.on_first(lambda: final_summary(folder, config))
     if summary is not None:
         ranks.say(f"This run has already ended, so it is skipped. {describe_result(summary, folder)}")
     else:
@@ -159,7 +156,8 @@ def _train(
 
 
 def _start_logger(run: Run) -> Logger:
-    return build_choice(run.config, "logger", run=run)
+    # Another attempt may have begun the run while this one was built, and the folder has the id that counts.
+    return build_choice(run.config, "logger", run=dataclasses.replace(run, id=run_id(run.folder, run.config)))
 
 
 @contextmanager

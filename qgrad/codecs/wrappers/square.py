@@ -8,9 +8,11 @@ from torch.nn import functional
 
 from qgrad.codecs.base import Codec
 from qgrad.codecs.packed import Packed
+from qgrad.errors import check_whole
 from qgrad.kernels import dispatch
 from qgrad.kernels.layout import Grouping, from_squares, to_squares
 from qgrad.kernels.random import Key
+from qgrad.limits import LONGEST_TILE
 
 if TYPE_CHECKING:
     from qgrad.codecs.formats.element import KernelCodec
@@ -21,6 +23,7 @@ class Square(Codec):
 
     def __init__(self, codec: "KernelCodec") -> None:
         assert isinstance(codec.scale, int)
+        check_whole("the block length of a square", codec.scale, 1, LONGEST_TILE)
         self.codec, self.side = codec, codec.scale
 
     def _grouping(self) -> Grouping:

@@ -15,12 +15,14 @@ import torch
 import yaml
 
 from qgrad.common.files import replacing
+from qgrad.common.overrides import path_override
 from qgrad.errors import SettingError, within
 from qgrad.kernels.backends import backend
+from qgrad.limits import check_yaml
 from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import card_name
-from qgrad.training.records.checkpoints import checkpoints_in, load_checkpoint
+from qgrad.training.records.checkpoints import checkpoints_in, progress_in
 from qgrad.training.records.logs import Logger, Row, Run
 
 # What may also differ when a run is continued in a new folder.
@@ -34,6 +36,10 @@ _FREE = tuple(
 )
 
 
+class FolderTaken(SettingError):
+    """The folder belongs to another run, or another process is at work in it."""
+
+
 def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The summary, if the run in `folder` has come to its end. Raises if the folder is another config's."""
     if not (folder / "config.yaml").exists():
@@ -42,7 +48,7 @@ def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | N
     if summary.get("status") == "failed" and not summary.get("step") and not checkpoints_in(folder):
         return None  # it never began, so there is nothing to lose
     if changes := _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
-        raise SettingError(
+        raise FolderTaken(
             f"{folder} holds a run with another config, and is left as it is: {changes}. Choose another "
             "hydra.run.dir or hydra.sweep.dir."
         )
@@ -50,14 +56,14 @@ def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | N
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, name: str = ".lock") -> Iterator[None]:
     """Keep other processes out of `folder`. The system frees it when this one dies."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / name, timeout=0)
     try:
         with suppress(NotImplementedError):  # some cluster file systems have no locks
             lock.acquire()
     except filelock.Timeout:
-        raise SettingError(f"Another process is running in {folder}. Wait for it, or choose another folder.") from None
+        raise FolderTaken(f"Another process is running in {folder}. Wait for it, or choose another folder.") from None
     try:
         yield
     finally:
@@ -84,8 +90,16 @@ class FolderLogger(Logger):
             with within("trainer.resume"):
                 _check_source(source, run.config)
         files = checkpoints_in(source)
-        self.step = load_checkpoint(files[-1], lazily=True)["step"] if files else 0
+        if source != folder and (left := [path for path in checkpoints_in(folder) if source / path.name not in files]):
+            raise SettingError(f"{left[0]} is left from another attempt. Move it away, or choose another folder.")
+        self.step, logged = progress_in(source)
         self.earlier = _rows_until(source / "metrics.jsonl", self.step)
+        if (kept := self.earlier[-1]["step"] if self.earlier else 0) < logged:
+            warnings.warn(
+                f"{source / 'metrics.jsonl'} lacks the rows of steps {kept + 1} to {logged}, which the checkpoint "
+                "cannot bring back. The run goes on without them. For whole curves, train it again in a new folder.",
+                stacklevel=1,
+            )
         if files:
             _check_machine(_read(source / "run.json"), device)
 
@@ -141,7 +155,7 @@ def _check_source(source: Path, config: Mapping[str, Any]) -> None:
     if changes := _differences(_read(source / "config.yaml"), config, free):
         raise SettingError(
             f"The run in {source} has another config: {changes}. Repeat its overrides; to take only its weights, "
-            f"use method.checkpoint={source}."
+            f"use {path_override('method.checkpoint', source)}."
         )
 
 
@@ -182,10 +196,12 @@ def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
+            row = None
+        if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
             if number == len(lines):
                 break
-            raise SettingError(f"{path}, line {number} is damaged. Mend or remove that line.") from None
+            raise SettingError(f"{path}, line {number} is damaged. Mend or remove that line.")
         if row["step"] > step:
             break
         rows.append(row)
@@ -213,8 +229,10 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], ignored: t
 
 def _read(path: Path) -> dict[str, Any]:
     try:
+        if path.suffix == ".yaml":
+            check_yaml("It", path.read_bytes())
         content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingError(f"{path} cannot be read: {error}") from None
     if not isinstance(content, dict):
         raise SettingError(f"{path} is not a file of a qgrad run.")
@@ -232,5 +250,5 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, text: str) -> None:
-    with _writing(path), replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
