@@ -46,7 +46,9 @@ def test_each_trains_with_coded_weights_and_buffers(cls):
     model, optimizer, losses = run(cls, **codecs)
     assert losses[0] - losses[-1] > 0.7 * (expected[0] - expected[-1]) > 0
     assert not (256 * weights(model)).frac().any() and isinstance(copy.deepcopy(optimizer), cls)
-    buffers = [x for p, state in optimizer.state.items() for x in state.values() if getattr(x, "shape", 0) == p.shape]
+    buffers = [x for p in model.parameters() for x in optimizer.state[p].values() if getattr(x, "shape", 0) == p.shape]
+    assert optimizer.held_bytes() > optimizer.footprint_bytes()
+    optimizer.load_state_dict(optimizer.state_dict())
     assert buffers and all(torch.equal(x, x.bfloat16().float()) for x in buffers)
     assert torch.equal(weights(run(cls, **codecs, packed=True)[0]), weights(model))
 

@@ -22,8 +22,8 @@ from qgrad.registry import register
 _UNSEEN = "unseen"
 
 
-def _placeholder() -> Tensor:
-    return torch.full((2, 1), torch.nan, dtype=torch.float32, device="cpu")
+def _placeholder(device: torch.device | None = None) -> Tensor:
+    return torch.full((2, 1), torch.nan, dtype=torch.float32, device=device)
 
 
 class Observer(RangeSource):
@@ -48,9 +48,10 @@ class Observer(RangeSource):
         self.register_buffer("counts", None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
         if name == "reach" and _UNSEEN in self._buffers:
-            self._buffers[_UNSEEN] = _placeholder() if value is None else None
+            devices = (buffer.device for buffer in self.buffers())
+            self._buffers[_UNSEEN] = _placeholder(next(devices, None)) if value is None else None
+        super().__setattr__(name, value)
 
     def _take_over_a_copied_range(self) -> None:
         """torch's `AveragedModel` copies buffers by position, so a placeholder stands where `reach` will be."""

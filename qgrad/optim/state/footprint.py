@@ -24,7 +24,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 def held_bytes(optimizer: Optimizer, stepper: Stepper) -> int:
     """The memory under the state's and the accumulators' tensors, on this rank."""
-    values = [value for state in optimizer.state.values() for value in state.values()]
+    entries = optimizer.state.values()  # some optimizers keep a bare counter beside their parameters' states
+    values = [value for entry in entries for value in (entry.values() if isinstance(entry, dict) else [entry])]
     values += [accumulator.kept for accumulator in stepper.accumulators.values()]
     storages = [local(tensor).untyped_storage() for value in values for tensor in _tensors(value)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
