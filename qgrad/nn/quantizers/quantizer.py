@@ -231,7 +231,11 @@ class Quantizer(nn.Module):
             coded = codec(x, None, axis)
         record = self._already_coded
         if record is not None and self.forward_codec and record.describes(Coding(self.forward_codec, axis), x):
-            coded = torch.where(record.fingerprint.fits(x), x.detach(), coded)
+            fits = record.fingerprint.fits(x)
+            if not dispatch.can_read_for_free(fits):
+                coded = torch.where(fits, x.detach(), coded)
+            elif fits:
+                coded = coded.copy_(x.detach())
         if is_heard():
             self._report("forward", codec, x, coded, axis, x if self.is_parameter else None)
         return coded, clipped, codec

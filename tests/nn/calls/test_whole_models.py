@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_compiles_as_one_graph(name, has_run):
 
 @pytest.mark.slow
 def test_two_ranks_average_the_gradients_of_their_own_passes(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(sys.modules["called_models"].__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(sys.modules["called_models"].__file__).parent), prepend=os.pathsep)
     assert torchrun(tmp_path, __file__).stdout.count("agrees") == 2 * len(MODELS)
 
 
