@@ -23,6 +23,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+QUICK_RUNS = ("tests/test_cli.py", "tests/released/")
+SLOW_FILES = ("tests/nn/test_real_models.py", "tests/analysis/test_wandb_runs.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that runs the trainer is an integration test. The quick ones keep the command line's and the release's."""
+    for item in items:
+        runs_the_trainer = "cli" in item.fixturenames and not item.nodeid.startswith(QUICK_RUNS)
+        if runs_the_trainer or item.nodeid.startswith(SLOW_FILES):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def sealed_wandb(tmp_path_factory):
     """No test may see the developer's credentials or reach W&B."""

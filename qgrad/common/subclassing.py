@@ -29,7 +29,7 @@ def _anchor(cls: Any) -> tuple[type, ...]:
         cls = cls.__base__
     if cls is object or cls.__basicsize__ != object.__basicsize__:
         return ()
-    return (new_class("Anchor", (cls[AnyStr] if cls is Generic else cls,)),)
+    return (new_class("Anchor", (cls[AnyStr] if cls is Generic else cls,)),)  # type: ignore[index]
 
 
 def _blank_instance(*bases: type) -> Any:

@@ -46,7 +46,8 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
     warn_of_other_readers(model, stored)
     if not stored:
         raise SettingError("No parameter has a codec. Quantize the model, or name the optimizer's with weights=.")
-    contents, records, codecs = {}, {}, {}
+    contents, records = {}, {}
+    codecs: dict[str, Any] = {}
     for name, tensor in tensors.items():
         if tensor in stored:
             packed = stored[tensor].encode(name, tensor)
