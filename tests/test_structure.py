@@ -65,6 +65,7 @@ def test_every_old_path_leads_somewhere():
     for old, new in moved._NEW_PLACES.items():
         module = importlib.import_module(f"qgrad.{new}")
         own = [name for name, thing in vars(module).items() if getattr(thing, "__module__", None) == module.__name__]
+        own = [name for name in own if not name.startswith("__")]  # the compiler leaves such functions in a module
         assert own and all(getattr(importlib.import_module(f"qgrad.{old}"), name) for name in own)
     for old, new in moved._NAMES.items():
         module, _, name = old.rpartition(".")
