@@ -137,6 +137,8 @@ def test_the_stock_layers():
         nn.GroupNorm(1, 1), private.AnyBatchNorm
     )
     assert isinstance(nn.ConvTranspose1d(1, 1, 1), private.AnyConvolution)
+    assert isinstance(nn.ConvTranspose1d(1, 1, 1), private.AnyTransposedConvolution)
+    assert not isinstance(nn.Conv1d(1, 1, 1), private.AnyTransposedConvolution)
     assert list(private.padding_of(nn.Conv2d(1, 1, (3, 4), padding="same"))) == [1, 2, 1, 1]
 
 

@@ -19,6 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import _get_sequence_nr as next_node_number
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.nn.modules.conv import _ConvNd as AnyConvolution
+from torch.nn.modules.conv import _ConvTransposeNd as AnyTransposedConvolution
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._pytree import tree_leaves
@@ -26,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 __all__ = [
     "AnyBatchNorm",
     "AnyConvolution",
+    "AnyTransposedConvolution",
     "count_dispatch_modes",
     "count_function_modes",
     "function_modes",

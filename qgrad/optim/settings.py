@@ -67,9 +67,12 @@ class ParameterSettings:
             dtype = torch.promote_types(dtype, torch.float32)
             held = self.weights if self.is_kahan else self.accumulator
             return dtype if held is None else dtype_for_sums(held.codec, dtype, device)
-        codecs = [*([self.weights.codec] if self.weights else []), *self.state_codecs() * (dtype.itemsize == 2)]
-        for code in (code for code in codecs if code.may_draw_random_bits):
-            dtype = dtype_for_sums(code, dtype, device)
+        codecs = [self.weights.codec] if self.weights else []
+        if dtype.itemsize == 2:
+            codecs += self.state_codecs()
+        for code in codecs:
+            if code.may_draw_random_bits:
+                dtype = dtype_for_sums(code, dtype, device)
         return dtype
 
     def warn_of_narrow_dtypes(self) -> None:

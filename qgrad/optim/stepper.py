@@ -144,8 +144,10 @@ class Stepper:
             if not member.is_kahan:
                 self.write_weights(member)
         if before is not None and wanted is not None:
-            kept = stepped + member.parameter if member.is_kahan else stepped
-            kept = member.parameter.detach() if member.accumulator is None else kept
+            if member.accumulator is None:
+                kept = member.parameter.detach()
+            else:
+                kept = stepped + member.parameter if member.is_kahan else stepped
             meter.record_updates(whole(before), whole(wanted), whole(kept))
 
     def write_weights(self, member: ParameterSettings) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from qgrad.codecs import Codec
+from qgrad.common.torch_private import AnyTransposedConvolution
 from qgrad.errors import SettingError, choices, within
 from qgrad.nn.calls.layer_calls import CALLS
 from qgrad.nn.layers.base import QuantizedLayer
@@ -23,7 +24,7 @@ from qgrad.nn.rules.selection import Layer, assign_rules, layers_of
 Plan = dict[Layer, dict[str, Any] | nn.Module]
 """Per layer, what its `quantizers` are to hold, or the module that it has converted itself to."""
 
-_OTHER_PRODUCTS = (nn.modules.conv._ConvTransposeNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
+_OTHER_PRODUCTS = (AnyTransposedConvolution, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 _NO_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
