@@ -16,6 +16,7 @@ Key = int | Tensor | None
 _WORD = 0xFFFFFFFF
 _DRAWN_KEYS = 1 << 62
 KEY_STRIDE = 0x9E3779B97F4A7C15
+_UNDO_FIRST, _UNDO_SECOND = pow(0x21F0AAAD, -1, 1 << 32), pow(0x735A2D97, -1, 1 << 32)
 
 
 class _Scratch(threading.local):
@@ -58,12 +59,34 @@ def scramble(x: Any, salt: Any) -> Any:
     return x ^ (x >> 15)  # thresholds use the top bits only, but a key's low bits matter too
 
 
-def random_words(key: int | Tensor, index: Tensor) -> Tensor:
-    """32 random bits, in int64, for each logical index."""
+def _unscramble(x: int, salt: int) -> int:
+    x = ((x ^ (x >> 15) ^ (x >> 30)) * _UNDO_SECOND) & _WORD ^ salt
+    x = ((x ^ (x >> 15) ^ (x >> 30)) * _UNDO_FIRST) & _WORD
+    return x ^ (x >> 16)
+
+
+def offset_and_salt(key: Any) -> tuple[Any, Any]:
+    """The two words that a key stands for."""
     low, high = key & _WORD, (key >> 32) & _WORD
     offset = scramble(low ^ 0x9E3779B9, scramble(high, 0x85EBCA6B))
-    salt = (scramble(high ^ offset, 0xC2B2AE35) + (index >> 32) * 0x27D4EB2F) & _WORD
-    return _hash((index + offset) & _WORD, salt)
+    return offset, scramble(high ^ offset, 0xC2B2AE35)
+
+
+def key_from(key: int, start: int) -> int:
+    """The key under which a piece of a tensor, from the index `start` on, gets the whole tensor's random bits.
+
+    There is one, since keys and their two words are one to one. The piece must not cross a multiple of 2^32.
+    """
+    offset, salt = offset_and_salt(key)
+    offset, salt = (offset + start) & _WORD, (salt + (start >> 32) * 0x27D4EB2F) & _WORD
+    high = _unscramble(salt, 0xC2B2AE35) ^ offset
+    return as_int64(high << 32 | _unscramble(offset, scramble(high, 0x85EBCA6B)) ^ 0x9E3779B9)
+
+
+def random_words(key: int | Tensor, index: Tensor) -> Tensor:
+    """32 random bits, in int64, for each logical index."""
+    offset, salt = offset_and_salt(key)
+    return _hash((index + offset) & _WORD, (salt + (index >> 32) * 0x27D4EB2F) & _WORD)
 
 
 class Noise(NamedTuple):

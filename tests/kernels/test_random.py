@@ -5,7 +5,7 @@ import torch
 from support import assert_same
 
 import qgrad
-from qgrad.kernels.random import random_words
+from qgrad.kernels.random import key_from, random_words
 
 pytestmark = pytest.mark.large
 COUNT = 1 << 18
@@ -74,3 +74,10 @@ def test_manual_seed_repeats_the_noise(backend):
     first = tosses()
     torch.manual_seed(3)
     assert_same(tosses(), first)
+
+
+@pytest.mark.parametrize("key", [0, 1, -5, 2**62 + 12345, 2**63 - 1])
+@pytest.mark.parametrize("start", [0, 1, 4097, 2**32 - 64, 3 * 2**32 + 7])
+def test_a_piece_has_a_key_that_gives_it_the_whole_tensors_bits(key, start):
+    index = torch.arange(64)
+    assert torch.equal(random_words(key_from(key, start), index), random_words(key, start + index))
