@@ -11,6 +11,8 @@ enum Overflow : int32_t { SATURATE, TO_INFINITY, WRAP };
 enum Specials : int32_t { IEEE, NAN_ONLY, NO_SPECIALS };
 enum ScaleRule : int32_t { UNSCALED, ABSMAX, AFFINE, POW2_FLOOR, POW2_CEIL, TWO_LEVEL, SCALE_RULES };
 
+enum Dtype : int32_t { FLOAT32, FLOAT16, BFLOAT16 };
+
 struct Element {
   Kind kind;
   Rounding rounding;
@@ -70,6 +72,7 @@ constexpr int TALLY_SUMS = 7;
 constexpr int WIDEST_HADAMARD = 1024;
 
 // These have internal linkage, so that each instruction set gets its own copy.
+static inline int bytes_of(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 static inline int64_t packed_bytes(int64_t count, int bits) { return (count * bits + 7) / 8; }
 
 // Each of a table's two arrays is padded, so that whole vectors can be read from any level of it.

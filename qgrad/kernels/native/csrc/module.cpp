@@ -1,6 +1,9 @@
 // The Python module: raw pointers over the stable ABI, so it depends on no version of torch.
 #include "arguments.h"
 
+#if defined(QGRAD_X86_VARIANTS)
+#include <cpuid.h>
+#endif
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
@@ -21,7 +24,9 @@ void find_variants() {
   variant_count = 0;
   variants[variant_count++] = {"baseline", &baseline::kernels};
 #if defined(QGRAD_X86_VARIANTS)
-  if (__builtin_cpu_supports("avx2")) {
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);  // older compilers know no name for F16C
+  if (__builtin_cpu_supports("avx2") && (ecx & bit_F16C)) {
     variants[variant_count++] = {"avx2", &avx2::kernels};
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
