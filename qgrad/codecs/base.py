@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from qgrad import registry
 from qgrad.codecs.names import spelling
 from qgrad.codecs.packed import Packed
+from qgrad.kernels.formats import Element
 from qgrad.kernels.random import Key
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -163,6 +164,11 @@ class Codec:
 
     def in_squares(self) -> "Codec | None":
         """This block code with one scale for each square of the last two axes, if it can do that."""
+        return None
+
+    @property
+    def local_format(self) -> tuple[Element, int] | None:
+        """Its float32 format and block length, or 0, if it is one of qgrad's whose scales are local to a block."""
         return None
 
     @property

@@ -24,8 +24,10 @@ def warn_if_too_narrow(codec: Codec | None, dtype: torch.dtype, what: str) -> No
 
 def dtype_for_sums(codec: Codec, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """At least `dtype`: one in which an update keeps what `codec` is to round."""
-    if dtype not in _SIGNIFICANT_BITS or (bits := codec.significant_bits) is None:
+    if dtype not in _SIGNIFICANT_BITS:
         return dtype
+    if (bits := codec.significant_bits) is None:
+        return torch.promote_types(dtype, torch.float32) if codec.may_draw_random_bits else dtype
     if not codec.may_draw_random_bits:
         return dtype if bits <= _SIGNIFICANT_BITS[dtype] else _at_least(bits, device)
     # A 16-bit sum drops the small updates that stochastic rounding is there to keep, however coarse the format.

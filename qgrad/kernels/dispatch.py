@@ -15,9 +15,11 @@ from qgrad.common.torch_private import count_dispatch_modes, is_jit_tracing, is_
 from qgrad.kernels import operators, portable
 from qgrad.kernels.formats import Element, Float, Grid, Smaq
 from qgrad.kernels.layout import Grouping
+from qgrad.kernels.portable import steps
 from qgrad.kernels.portable.elements import values
 from qgrad.kernels.random import Key, draw_key, draw_key_tensor
 from qgrad.kernels.routing import execute
+from qgrad.kernels.steps import Arithmetic, Batch, Coefficients
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.int16}
@@ -205,6 +207,28 @@ def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
         order = sorted(range(x.dim()), key=x.stride, reverse=True)
         x, coded, clipped = (each.permute(order) for each in (x, coded, clipped))
     return _run(max(_way(x), _way(coded)), "tally", float64 in (x.dtype, coded.dtype), x, coded, clipped)
+
+
+def can_address(x: Tensor) -> bool:
+    """Whether `fused_step` can take `x`: its values lie in its own memory, and no graph is being recorded."""
+    return type(x) in _PLAIN and not (x.is_meta or is_dynamo_compiling() or is_jit_tracing() or is_transforming())
+
+
+def fused_step(batch: Batch) -> None:
+    """One optimizer step of several parameters, in place."""
+    execute("fused_step", False, batch)
+
+
+def stepped(
+    weights: Tensor,
+    gradient: Tensor,
+    buffers: Sequence[Tensor | None],
+    keep: steps.Keep,
+    arithmetic: Arithmetic,
+    numbers: Coefficients,
+) -> Tensor:
+    """The arithmetic of `fused_step` alone, on float32 tensors of any kind."""
+    return steps.stepped(weights, gradient, buffers, keep, arithmetic, numbers)
 
 
 def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """What the kernels know of a number format: the values that an element may take, and how to round."""
 
 import functools
+import itertools
 import json
 import math
 import struct
@@ -17,7 +18,7 @@ SMALLEST_SCALE = 2.0**-126  # keeps the reciprocal finite
 LARGEST_SCALE = (2 - 2.0**-23) * 2.0**127
 SMALLEST_E4M3, SMALLEST_NORMAL_E4M3 = 2.0**-9, 2.0**-6
 HEADER_BYTES = 8  # SmaQ's and S2FP8's two float32 statistics
-_BINADES = 32
+_BINADES, _LINES = 32, 6
 
 
 def to_float32(value: float) -> float:
@@ -149,8 +150,9 @@ class Table(Element):
         tree = [0.0] + [ranked[at] for k in range(self.bits) for at in range((size >> k + 1) - 1, size, size >> k)]
         values = [*self.values, *[self.values[-1]] * (size + padding - len(self.values))]
         min_exponent, zero_code, per_steps, offsets = _taper(self.values) or (0, -1, [0.0] * _BINADES, [0] * _BINADES)
-        layout = f"{2 * len(values) + _BINADES}f{_BINADES}i"
-        table = struct.pack(layout, *tree, *[0.0] * padding, *values, *per_steps, *offsets)
+        lines = (zero_code >= 0 and _lines(self.values[zero_code + 1 :])) or [0] * 2 * _LINES
+        layout = f"{2 * len(values) + _BINADES}f{_BINADES + 2 * _LINES}i"
+        table = struct.pack(layout, *tree, *[0.0] * padding, *values, *per_steps, *offsets, *lines)
         self._write_record(2, (0, min_exponent, 0, 0, zero_code), table)
 
 
@@ -175,6 +177,23 @@ def _taper(values: tuple[float, ...]) -> tuple[int, int, list[float], list[int]]
         offsets.append(positive.index(foot) + 1 - count)
     spare = _BINADES - len(offsets)
     return first, values.index(0.0), per_steps + [1.0] * spare, offsets + [0] * spare
+
+
+def _lines(positive: tuple[float, ...]) -> list[int] | None:
+    """A few slopes, then their intercepts, such that the lowest line at k is the bfloat16 of the k-th positive entry.
+
+    There are such where the binades hold more and more entries. The last entry caps them all.
+    """
+    words = struct.unpack(f"{len(positive)}I", struct.pack(f"{len(positive)}f", *positive))
+    bits = [word >> 16 for word in words]
+    lines = sorted({(b - a, a - (b - a) * k) for k, (a, b) in enumerate(itertools.pairwise(bits), 1)}, reverse=True)
+    if any(word & 0xFFFF for word in words) or not 0 < len(lines) <= _LINES:
+        return None
+    lowest = [min(bits[-1], *((slope * k + at_zero) & 0xFFFF for slope, at_zero in lines)) for k in range(1, 256)]
+    if lowest != bits + bits[-1:] * (255 - len(bits)):
+        return None
+    slopes, intercepts = zip(*lines, *lines[:1] * (_LINES - len(lines)), strict=True)
+    return [*slopes, *intercepts]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qgrad.kernels.formats import Element, Float, Smaq
 from qgrad.kernels.layout import Grouping
+from qgrad.kernels.steps import Batch
 
 
 class KernelFailure(RuntimeError):
@@ -117,6 +118,9 @@ class Backend(Protocol):
         `element` is that format for float64, and `held` for the dtype of `a`, which the result has.
         """
 
+    def fused_step(self, batch: Batch) -> None:
+        """One optimizer step of several parameters, in place; see `portable/steps.py`. It is never traced."""
+
     def tally(self, x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
         """The Meter's statistics, as float64s in the order of the fields of `Tally` from `clipped` on."""
 
@@ -127,3 +131,6 @@ PARAMETERS = {
     if not name.startswith("_") and name != "supports"
 }
 """The names of each operation's arguments."""
+
+TRACED = tuple(name for name in PARAMETERS if name != "fused_step")
+"""The operations that a graph can hold."""

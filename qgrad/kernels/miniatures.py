@@ -16,6 +16,7 @@ from qgrad.kernels.formats import Format, parse_format
 from qgrad.kernels.interface import PARAMETERS
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import random_words
+from qgrad.kernels.steps import LONGEST_PIECE, Batch, Coefficients, Member, Recipe
 
 _KEY = 0x6A09E667F3BCC908
 _VALUES = 8192  # two tiles of a GPU kernel
@@ -48,6 +49,8 @@ class Miniature(NamedTuple):
         """Fresh arguments: ordinary values, or ones from all over the dtype's range, special ones among them."""
         described = dict(zip(PARAMETERS[self.operation], self.described, strict=True))
         with torch.device("cpu"):
+            if "batch" in described:
+                return [_batch(described["batch"], is_wild).to(device)]
             built = _build(self.operation, described, is_wild)
             if described.get("key"):
                 built["key"] = torch.tensor(_KEY)
@@ -55,6 +58,8 @@ class Miniature(NamedTuple):
 
 
 def _describe(name: str, value: Any, grouping: Grouping | None) -> Any:
+    if name == "batch":
+        return value.recipe
     if name == "key":
         return isinstance(value, Tensor) and not value.is_cpu
     if name in ("given", "data", "out"):
@@ -128,6 +133,25 @@ def _build(operation: str, described: dict[str, Any], is_wild: bool) -> dict[str
         for name in ("coded", "clipped"):
             built[name] = _tensor(described[name]._replace(shape=built["x"].shape), 1, is_wild)
     return built
+
+
+def _batch(recipe: Recipe, is_wild: bool) -> Batch:
+    """A parameter of whole and partial pieces, and a small one at its first step whose weights have been edited."""
+    numbers = Coefficients(0.75, -1, 0.99, 0.01, 0.9, 0.1, 0.999, 0.001, 3.3, 1e-8)
+    members = []
+    for size, is_first in ((LONGEST_PIECE + 299, False), (37, True)):
+        tensors = []
+        for at, storage in enumerate(recipe.storages):
+            x = _values(size, at, is_wild)
+            x = x.abs() if at > recipe.first_buffer else x  # second moments
+            if storage.element is not None and storage.is_packed:
+                x = portable.encode(x, storage.element, _KEY, storage.grouping, None)[0]
+            tensors.append(x.to(storage.dtype))
+        lost = [torch.tensor(False) if storage.is_packed else None for storage in recipe.storages]
+        keys = [_KEY + at for at in range(len(tensors))]
+        untouched = None if recipe.master is None else torch.tensor(not is_first)
+        members.append(Member(size, tensors, keys, lost, numbers._replace(is_first=is_first).rounded(), untouched))
+    return Batch(recipe, members)
 
 
 def _tensor(layout: _Layout, seed: int, is_wild: bool) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qgrad.common.torch_private import never_compiled
 from qgrad.kernels.formats import HEADER_BYTES, Element, Format, parse_format
-from qgrad.kernels.interface import PARAMETERS
+from qgrad.kernels.interface import PARAMETERS, TRACED
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import as_int64, draw_key
 from qgrad.kernels.routing import execute
@@ -130,7 +130,7 @@ def _define(operation: str) -> None:
     torch.library.register_fake(f"qgrad::{operation}", fake, lib=_library)
 
 
-for _operation in PARAMETERS:
+for _operation in TRACED:
     _define(_operation)
 
 # Inductor would replace `randint` with a generator of its own. `device` tells a checkpoint whose state to restore.

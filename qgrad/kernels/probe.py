@@ -14,6 +14,7 @@ from torch import Tensor
 from qgrad.kernels import portable
 from qgrad.kernels.interface import Backend
 from qgrad.kernels.miniatures import Miniature
+from qgrad.kernels.steps import Batch
 
 
 @dataclass
@@ -74,10 +75,18 @@ def _compare(backend: Backend, miniature: Miniature, device: torch.device) -> st
             for each, where in ((backend, device), (portable, torch.device("cpu"))):
                 arguments = miniature.arguments(is_wild, where)
                 result = getattr(each, miniature.operation)(*arguments)
-                results.append(result if isinstance(result, tuple) else [arguments[0] if result is None else result])
+                if result is None:
+                    result = _outcome(arguments[0]) if isinstance(arguments[0], Batch) else arguments[0]
+                results.append(result if isinstance(result, tuple) else [result])
             if not all(map(_same_bits, *results)):
                 return "its results differ from the CPU's" + " for extreme values" * is_wild
     return None
+
+
+def _outcome(batch: Batch) -> tuple[Tensor, ...]:
+    """What a fused step has written. Bytes that have lost a value decode to NaN, whatever they are."""
+    pairs = [pair for member in batch.members for pair in zip(member.tensors, member.lost, strict=True)]
+    return tuple(part for x, lost in pairs for part in ((x,) if lost is None else (x.masked_fill(lost, 0), lost)))
 
 
 def _same_bits(actual: Tensor | bool, expected: Tensor | bool) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qgrad.kernels import backends
 from qgrad.kernels.interface import KernelFailure
+from qgrad.kernels.steps import Batch
 
 
 def execute(operation: str, in_float64: bool, *arguments: Any) -> Any:
@@ -25,6 +26,11 @@ def execute(operation: str, in_float64: bool, *arguments: Any) -> Any:
 
 def _on_the_cpu(operation: str, in_float64: bool, arguments: tuple[Any, ...]) -> Any:
     first = arguments[0]
+    if isinstance(first, Batch):
+        execute(operation, in_float64, here := first.to(backends.CPU))
+        for x, result in zip(first.written(), here.written(), strict=True):
+            x.detach().copy_(result)
+        return None
     moved = [each.detach().cpu() if isinstance(each, Tensor) else each for each in arguments]
     result = execute(operation, in_float64, *moved)
     if operation == "overwrite":

@@ -1,7 +1,6 @@
 """Master weights: the values that the stock optimizer steps on in place of the weights."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,16 +60,16 @@ class MasterWeights(StandIn):
         return self.value
 
 
-def cast_buffers(optimizer: Optimizer, parameter: Tensor, *dtypes: torch.dtype) -> None:
-    """Take the buffers of `parameter` through these dtypes in turn. Counters and packed bytes stay."""
+def cast_buffers(optimizer: Optimizer, parameter: Tensor, dtype: torch.dtype, but: Container[str] = ()) -> None:
+    """Cast the buffers of `parameter`, `but` for those named. Counters and packed bytes stay."""
     state = optimizer.state.get(parameter, {})
 
     def cast(x: Any) -> Any:
         is_buffer = isinstance(x, Tensor) and x.is_floating_point() and (x.dim() or not parameter.dim())
-        return functools.reduce(Tensor.to, dtypes, x) if is_buffer else x
+        return x.to(dtype) if is_buffer else x
 
     for name, entry in state.items():
-        if name != "step":
+        if name != "step" and name not in but:
             state[name] = [cast(x) for x in entry] if type(entry) is list else cast(entry)
 
 

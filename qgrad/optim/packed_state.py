@@ -1,8 +1,7 @@
 """Keeps an optimizer's buffers packed between steps, and unpacks a few parameters' at a time."""
 
-import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +16,7 @@ from qgrad.optim.state.packed_tensor import PackedTensor
 
 # So many values are unpacked at once, or one parameter's if that has more.
 _BATCH_VALUES = 2**20
+_LEAST_IN_ARENA = 2**12  # the allocator has smaller pieces at hand
 
 
 def updates_independently(optimizer: Optimizer, stock_class: type[Optimizer]) -> bool:
@@ -88,15 +88,14 @@ class PackedState:
         state[name] = entry.packed.data if isinstance(entry, PackedTensor) else [item.packed.data for item in entry]
 
     def unpack(
-        self, parameter: Tensor, state: dict[str, Any], arena: "Arena | None"
+        self, parameter: Tensor, state: dict[str, Any], decode: Callable[[str, PackedTensor], Tensor] | None = None
     ) -> dict[str, PackedTensor | list[PackedTensor]]:
-        """Put values in the place of the bytes, and return what was held."""
+        """Put values in the place of the bytes, and return what was held. `decode` is a quicker way to get them."""
         entries = self.entries(parameter, state)
         self._held.pop(parameter, None)
         for name, entry in entries.items():
             if isinstance(entry, PackedTensor):
-                out = arena.take(name, parameter, math.prod(entry.shape)) if arena is not None else None
-                state[name] = entry.decode(parameter, out)
+                state[name] = entry.decode(parameter) if decode is None else decode(name, entry)
             else:
                 state[name] = [item.decode(parameter) for item in entry]
         return entries
@@ -105,14 +104,14 @@ class PackedState:
 class Arena:
     """Memory that each batch of one step unpacks into. On the CPU, fresh pages cost more than the decoding does."""
 
-    def __init__(self, batches: list[list[ParameterSettings]]) -> None:
-        self._size = max((sum(_padded(member.parameter.numel()) for member in batch) for batch in batches), default=0)
+    def __init__(self, batches: list[list[ParameterSettings]], least: int = 0) -> None:
+        self._size = max([least, *(sum(_padded(member.parameter.numel()) for member in batch) for batch in batches)])
         self._memory: dict[str, Tensor] = {}
         self._used: dict[str, int] = {}
 
     def take(self, name: str, parameter: Tensor, count: int) -> Tensor | None:
         """Memory for the buffer `name`, until `clear`."""
-        if not parameter.is_cpu or parameter.dtype is not torch.float32 or count > parameter.numel():
+        if count < _LEAST_IN_ARENA or not parameter.is_cpu or parameter.dtype is not torch.float32:
             return None
         if is_sharded(parameter):
             return None

@@ -20,6 +20,7 @@ from qgrad.optim.state import footprint
 from qgrad.optim.state.inventory import describe, stock_step
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps import take_step
+from qgrad.optim.steps.fusion import Fusion, routes_of
 from qgrad.optim.steps.mode_switch import switch_mode
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -35,6 +36,8 @@ def quantize_optimizer(
     packed: bool = False,
     *,
     seed: int = 0,
+    fused: bool = False,
+    use_coded_buffers: bool = False,
 ) -> AnyOptimizer:
     """Make `optimizer` code its tensors in each step, and return the same object.
 
@@ -52,6 +55,9 @@ def quantize_optimizer(
             "second_moments" (kept positive) and "default" cover such buffers that are not named.
         packed: Between steps, hold those buffers and the accumulator as packed bytes. The results are the same.
         seed: Seeds stochastic rounding. Give every rank the same one, or their weights drift apart.
+        fused: Take the step of SGD, Adam or AdamW in one pass of qgrad's own, which is much quicker. Its last bits
+            differ from the stock optimizer's. What it cannot take steps as without it, and you are told why.
+        use_coded_buffers: With `fused`, the update reads each buffer after it is coded, as hardware does.
 
     >>> sgd = torch.optim.SGD(nn.Linear(3, 2).parameters(), lr=0.1, momentum=0.9)
     >>> quantize_optimizer(sgd, weights="q4.12:sr", buffers={"momentum_buffer": "q4.12:sr"}) is sgd
@@ -78,7 +84,15 @@ def quantize_optimizer(
         if not any(member.state_codecs() for member in members):
             raise SettingError("packed needs something to pack. Give `buffers` or `accumulator` a codec.")
         warn_of_limits(optimizer, type(optimizer), members)
-    stepper = Stepper(type(optimizer), planner, seed, packed)
+    check_flag("fused", fused)
+    check_flag("use_coded_buffers", use_coded_buffers)
+    if use_coded_buffers and not fused:
+        raise SettingError("use_coded_buffers needs fused=True: a stock step reads its buffers before they are coded.")
+    stepper = Stepper(type(optimizer), planner, seed, packed, fused, use_coded_buffers)
+    if fused:
+        ways = [way for _, _, way in routes_of(stepper, optimizer, list(planner.settings_of(optimizer)))]
+        if use_coded_buffers and not any(isinstance(way, Fusion) and any(way.codecs) for way in ways):
+            raise SettingError("use_coded_buffers needs a buffer that is coded. Give `buffers` a codec.")
     stepper.start(optimizer)
     vars(optimizer).pop("step", None)
     # A fused optimizer would otherwise be handed gradients that a GradScaler has not yet unscaled.

@@ -81,7 +81,7 @@ class ParameterSettings:
         warn_if_too_narrow(self.weights.codec if self.weights else None, dtype, "the parameters")
         warn_if_too_narrow(self.grads, dtype, "the gradients")
         for code in self.state_codecs():
-            warn_if_too_narrow(code, self.step_dtype() if self.accumulator else dtype, "the optimizer's tensors")
+            warn_if_too_narrow(code, self.step_dtype(), "the optimizer's tensors")
 
     def state_codecs(self) -> list[Codec]:
         """The codecs of the accumulator and the buffers."""

@@ -23,10 +23,15 @@ from qgrad.optim.stream import stream_key
 class Stepper:
     """The codecs, accumulators and random stream of one optimizer."""
 
-    def __init__(self, stock_class: type[Optimizer], planner: Planner, seed: int, packed: bool) -> None:
+    def __init__(
+        self, stock_class: type[Optimizer], planner: Planner, seed: int, packed: bool, fused: bool, reads_coded: bool
+    ) -> None:
         self.stock_class, self.planner, self.seed = stock_class, planner, seed
         self.inventory = Inventory(stock_class)
         self.packs, self.packed_state = packed, PackedState()
+        self.fuses, self.reads_coded = fused, reads_coded
+        self.told: set[str] = set()
+        """The reasons that have been given for not fusing."""
         self.steps = 0
         self.loss_scale = 1.0
         self.accumulators: dict[Tensor, MasterWeights] = {}
@@ -43,7 +48,7 @@ class Stepper:
                 for p, (before, coded) in state["before_first_coding"].items()
             }
             state |= {"ledger": Ledger(), "before_first_coding": first}
-        vars(self).update({"widened": {}} | state)
+        vars(self).update({"widened": {}, "fuses": False, "reads_coded": False, "told": set()} | state)
 
     @torch.no_grad()
     def start(self, optimizer: Optimizer, first_group: int = 0) -> None:
@@ -77,11 +82,13 @@ class Stepper:
         return self.widened | self.accumulators
 
     @contextmanager
-    def opened(self, optimizer: Optimizer, members: list[ParameterSettings]) -> Iterator[dict[Tensor, Tensor]]:
-        """Yield the stand-ins of `members`, filled for a step."""
+    def opened(
+        self, optimizer: Optimizer, members: list[ParameterSettings], in_float32: bool = False
+    ) -> Iterator[dict[Tensor, Tensor]]:
+        """Yield the stand-ins of `members`, filled for a step. With `in_float32`, every 16-bit parameter has one."""
         opened: dict[Tensor, StandIn] = {}
         for member in members:
-            if (stand_in := self._stand_in_for(member)) is not None:
+            if (stand_in := self._stand_in_for(member, in_float32)) is not None:
                 opened[member.parameter] = stand_in
         try:
             yield {parameter: stand_in.open(parameter) for parameter, stand_in in opened.items()}
@@ -89,7 +96,7 @@ class Stepper:
             for stand_in in opened.values():
                 stand_in.close()
 
-    def _stand_in_for(self, member: ParameterSettings) -> StandIn | None:
+    def _stand_in_for(self, member: ParameterSettings, in_float32: bool) -> StandIn | None:
         parameter = member.parameter
         wide = self.widened.pop(parameter, None) if self.widened else None
         if member.accumulator is not None:
@@ -99,7 +106,7 @@ class Stepper:
             return held
         self.accumulators.pop(parameter, None)
         is_usual = wide is None and parameter.element_size() > 2 and not _is_fine(member.weights)
-        if is_usual or (dtype := member.step_dtype()) is parameter.dtype:
+        if is_usual or (dtype := torch.float32 if in_float32 else member.step_dtype()) is parameter.dtype:
             return None
         self.widened[parameter] = wide if wide is not None and wide.value.dtype is dtype else StandIn(parameter, dtype)
         return self.widened[parameter]
@@ -161,7 +168,11 @@ class Stepper:
             self.coder(member, member.weights, "weight", parameter=parameter).overwrite(weights)
         if weights.dtype != parameter.dtype:
             parameter.copy_(weights)
-        written = None
+        self.note_written(member)
+
+    def note_written(self, member: ParameterSettings) -> None:
+        """Record that the weights, as they are now, are coded and go with their accumulator."""
+        parameter, written = member.parameter, None
         if member.accumulator is not None:
             written = self.accumulators[parameter].written = Fingerprint.of(parameter)
         if member.weights is not None:

@@ -30,6 +30,8 @@ from qgrad.limits import LONGEST_SPAN
 Scale = str | int | None
 
 SCALE_RULES = ("float32", "pow2_floor", "pow2_ceil", "two_level", "two_level_normal")
+# A subclass that overrides one of these cannot be left to a kernel that knows only its format.
+_CODING_METHODS = ("__call__", "round_trip", "overwrite", "encode", "pack", "unpack", "grouping_of", "given_range")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +232,14 @@ class ElementCodec(RoundingCodec, KernelCodec):
     @property
     def takes_a_range(self) -> bool:
         return self.scale is not None
+
+    @property
+    def local_format(self) -> tuple[Element, int] | None:
+        element = self.element()
+        is_as_built = all(getattr(type(self), name) is getattr(ElementCodec, name) for name in _CODING_METHODS)
+        if not is_as_built or isinstance(self.scale, str) or element.scale_rule == "two_level":
+            return None
+        return None if element.needs_float64 else (element, self.scale or 0)
 
     def with_range(self, ends: Tensor) -> Codec:
         return Ranged(self, ends)

@@ -19,6 +19,7 @@ from qgrad.kernels.native.calls import (
     tally,
     unpack_codes,
 )
+from qgrad.kernels.native.steps import fused_step
 from qgrad.kernels.portable import s2fp8, smaq, statistics
 from qgrad.kernels.portable.loops import Loops
 
@@ -27,6 +28,7 @@ __all__ = [
     "encode",
     "find_clipped",
     "fingerprint",
+    "fused_step",
     "hadamard",
     "matmul",
     "overwrite",

@@ -21,12 +21,14 @@ from qgrad.kernels.portable.matmul import matmul
 from qgrad.kernels.portable.packing import pack_codes, unpack_codes
 from qgrad.kernels.portable.pieces import piece_length
 from qgrad.kernels.portable.statistics import tally
+from qgrad.kernels.portable.steps import fused_step
 
 __all__ = [
     "decode",
     "encode",
     "find_clipped",
     "fingerprint",
+    "fused_step",
     "hadamard",
     "matmul",
     "overwrite",

@@ -13,12 +13,14 @@ from qgrad.kernels.triton.runtime import INTERPRETED
 from qgrad.kernels.triton.s2fp8 import s2fp8_decode, s2fp8_encode, s2fp8_round
 from qgrad.kernels.triton.smaq import smaq_clipped, smaq_counts, smaq_decode, smaq_encode, smaq_round
 from qgrad.kernels.triton.statistics import mean_magnitudes, tally
+from qgrad.kernels.triton.steps import fused_step
 
 __all__ = [
     "decode",
     "encode",
     "find_clipped",
     "fingerprint",
+    "fused_step",
     "hadamard",
     "matmul",
     "mean_magnitudes",

@@ -12,7 +12,7 @@ from torch import Tensor
 from qgrad.kernels.formats import Element
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.triton.device import formats, memory, packing, scales
-from qgrad.kernels.triton.device.numbers import at_least, at_most, floats, integer, number, with_sign_of, words
+from qgrad.kernels.triton.device.numbers import floats, integer, number, words
 from qgrad.kernels.triton.device.random import read_key, thresholds
 from qgrad.kernels.triton.records import record_of
 from qgrad.kernels.triton.runtime import aligned, key_arguments, launch, readable, word_padded, zeros
@@ -61,18 +61,7 @@ def round_kernel(
     if target is not None:
         threshold = thresholds(read_key(key, key_at), memory.place(at, walk.logical, 1), record, FORM.rounding)
         ready = scales.prepared(x, scaled, scale, record, FORM)
-        if FORM.kind == "grid":
-            y = scales.scaled_back(formats.round_grid(ready, threshold, record, FORM), scale[2], record, FORM)
-        elif FORM.kind == "float":
-            y = formats.round_float(ready, threshold, record, FORM)
-            if FORM.rule != "none":
-                y = at_most(y * scale[2], number(record, "limit"))
-            if FORM.raises_least:
-                y = tl.where((y > 0) & (ready > 0), at_least(y, number(record, "least")), y)
-            y = with_sign_of(y, ready)
-        else:
-            y = scales.scaled_back(formats.round_table(ready, threshold, record, FORM)[1], scale[2], record, FORM)
-        memory.store_floats(target + there, y, inside)
+        memory.store_floats(target + there, formats.round_trip(ready, threshold, scale[2], record, FORM), inside)
     if clipped is not None:
         shifted = scaled + scale[3] if FORM.rule == "affine" else scaled
         tl.store(

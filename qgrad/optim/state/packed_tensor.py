@@ -1,5 +1,7 @@
 """An optimizer's tensor between steps, as packed bytes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +26,19 @@ class PackedTensor:
     shape: tuple[int, ...]
     is_complex: bool = False
     nonneg: bool | Tensor = False
+
+    @classmethod
+    def of_bytes(cls, codec: Codec, data: Tensor, shape: Sequence[int], invalid: bool | Tensor) -> "PackedTensor":
+        """A float32 tensor of `shape` that a kernel has packed, with blocks over its flat form."""
+        coded_shape = (math.prod(shape),) if codec.grouping == "block" else tuple(shape)
+        return cls(Packed(codec, data, coded_shape, torch.float32, None, invalid), tuple(shape))
+
+    def holds(self, codec: Codec | None, like: Tensor) -> bool:
+        """Whether it is what `of_bytes` makes of a tensor with the shape and the device of `like`."""
+        packed = self.packed
+        is_plain = packed.dtype is torch.float32 and packed.axis is None and self.nonneg is False
+        is_alike = self.shape == like.shape and type(packed.data) is Tensor and packed.data.device == like.device
+        return is_plain and is_alike and (packed.codec is codec or packed.codec == codec)
 
     def decode(self, parameter: Tensor, out: Tensor | None = None) -> Tensor:
         """The values, on the device of `parameter` and, if they have its shape, in its memory layout."""

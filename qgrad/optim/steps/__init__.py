@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
+from qgrad.optim.steps.fused import FusedStep
 from qgrad.optim.steps.reference import ReferenceStep
 
 
@@ -25,7 +26,7 @@ def take_step(
     """Take one step, with the bookkeeping that every strategy shares."""
     members = list(stepper.planner.settings_of(optimizer))
     stepper.steps += 1
-    strategy: Strategy = ReferenceStep(stepper, optimizer)
+    strategy: Strategy = (FusedStep if stepper.fuses else ReferenceStep)(stepper, optimizer)
     # torch.distributed.checkpoint takes such a step between loading the model and loading the optimizer.
     if stepper.steps == 1 and all(group.get("lr") == 0 for group in optimizer.param_groups):
         with stepper.remembering(members):

@@ -23,7 +23,7 @@ def switch_mode(stepper: Stepper, optimizer: Optimizer, stock_switch: Callable[[
     states = [(member.parameter, optimizer.state.get(member.parameter, {})) for member in members]
     with stepper.opened(optimizer, members) as stand_ins, meter.paused():
         before = [Fingerprint.of(stepper.stepped(member)) for member in members]
-        was_packed = [stepper.packed_state.unpack(parameter, state, None) for parameter, state in states]
+        was_packed = [stepper.packed_state.unpack(parameter, state) for parameter, state in states]
         try:
             with standing_in(optimizer, stand_ins):
                 result = stock_switch()

@@ -1,19 +1,26 @@
 """The reference step: code the gradients, unpack the state, take the stock step, and code it all again."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from qgrad.codecs import Codec
 from qgrad.codecs.coding import Coding
 from qgrad.metrics import meter
 from qgrad.optim.master_weights import cast_buffers, standing_in
 from qgrad.optim.packed_state import Arena, in_batches, showing_only, updates_independently
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.buffers import float_tensors
+from qgrad.optim.state.inventory import is_torchs_own
 from qgrad.optim.stepper import Stepper
+from qgrad.optim.steps.pieces import PIECE, goes_in_pieces, step_in_pieces
+from qgrad.optim.steps.transfers import Transfers
+from qgrad.optim.stream import stream_key
 
 
 class ReferenceStep:
@@ -21,6 +28,7 @@ class ReferenceStep:
 
     def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
         self.stepper, self.optimizer = stepper, optimizer
+        self._transfers = Transfers(stepper.packed_state) if stepper.packs and not meter.active else None
 
     def take(
         self, members: list[ParameterSettings], stock_step: Callable[..., Any], closure: Callable[[], Any] | None
@@ -30,18 +38,29 @@ class ReferenceStep:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             self._code_gradients(members, evaluation=0)
-            batches = list(in_batches(members))
-            arena = Arena(batches)
-            for batch in batches:
-                arena.clear()
-                with showing_only(self.optimizer, batch):
-                    self._update(batch, stock_step if closure is None else lambda: stock_step(None), arena)
+            self._update_in_turn(members, stock_step if closure is None else lambda: stock_step(None))
         elif closure is None:
             self._code_gradients(members, evaluation=0)
             loss = self._update(members, stock_step)
         else:
             loss = self._update(members, lambda: stock_step(self._coding_closure(closure, members)))
         return loss
+
+    def _update_in_turn(self, members: list[ParameterSettings], stock_step: Callable[[], Any]) -> None:
+        """So that little is unpacked at once."""
+        large = {m.index: m for m in members if not meter.active and goes_in_pieces(self.stepper, self.optimizer, m)}
+        batches = list(in_batches([member for member in members if member.index not in large]))
+        arena = Arena(batches, PIECE * bool(large))
+        for batch in batches:
+            arena.clear()
+            with showing_only(self.optimizer, batch):
+                self._update(batch, stock_step, arena)
+        for member in large.values():
+            with showing_only(self.optimizer, [member]), self.stepper.opened(self.optimizer, [member]):
+                with self._in_step_dtype([member]):
+                    step_in_pieces(self.stepper, self.optimizer, member, stock_step, arena)
+                with torch.no_grad():
+                    self.stepper.store(member)
 
     def _update(
         self, members: list[ParameterSettings], stock_step: Callable[[], Any], arena: Arena | None = None
@@ -50,27 +69,50 @@ class ReferenceStep:
             watched = [m for m in members if meter.active and (m.weights or m.accumulator)]
             before = {member.index: self.stepper.stepped(member).clone() for member in watched}
             self._hand_over_gradients(members)
-            was_packed = {
-                m.index: self.stepper.packed_state.unpack(m.parameter, self.optimizer.state.get(m.parameter, {}), arena)
-                for m in members
-            }
-            widened = [m.parameter for m in members if m.parameter in self.stepper.widened] if stand_ins else []
-            for parameter in widened:  # by way of the narrow dtype, in which unpacked buffers have been held
-                cast_buffers(self.optimizer, parameter, parameter.dtype, stand_ins[parameter].dtype)
-            with standing_in(self.optimizer, stand_ins):
-                loss = stock_step()
-            with torch.no_grad():
-                self.stepper.inventory.learn(self.optimizer, members)
-                for member in members:
-                    # A parameter without a gradient did not move, and coding it again could move it.
-                    if member.parameter.grad is not None:
-                        self.stepper.store(member, before.get(member.index))
-                    self._store_buffers(
-                        member, self.optimizer.state.get(member.parameter, {}), was_packed[member.index]
-                    )
-            for parameter in widened:
-                cast_buffers(self.optimizer, parameter, parameter.dtype)  # as they would be without codecs
+            was_packed = self._unpack(members, arena)
+            with self._in_step_dtype(members):
+                with standing_in(self.optimizer, stand_ins):
+                    loss = stock_step()
+                with torch.no_grad():
+                    self.stepper.inventory.learn(self.optimizer, members)
+                    for member, held in zip(members, was_packed, strict=True):
+                        # A parameter without a gradient did not move, and coding it again could move it.
+                        if member.parameter.grad is not None:
+                            self.stepper.store(member, before.get(member.index))
+                        self._store_buffers(member, self.optimizer.state.get(member.parameter, {}), held)
+                    if self._transfers is not None:
+                        self._transfers.run()
         return loss
+
+    def _unpack(self, members: list[ParameterSettings], arena: Arena | None) -> list[dict[str, Any]]:
+        """Returns what each member had packed."""
+        transfers, was_packed = self._transfers, []
+        for member in members:
+            decode = transfers and functools.partial(transfers.unpack, parameter=member.parameter, arena=arena)
+            state = self.optimizer.state.get(member.parameter, {})
+            was_packed.append(self.stepper.packed_state.unpack(member.parameter, state, decode))
+        if transfers is not None:
+            transfers.run()
+        return was_packed
+
+    @contextmanager
+    def _in_step_dtype(self, members: list[ParameterSettings]) -> Iterator[None]:
+        """Between steps, buffers without a codec have the parameter's dtype, as they would in a stock optimizer."""
+        widened = self.stepper.widened
+        # A fused step leaves coded buffers in float32. A foreign optimizer may have dtypes of its own.
+        is_stock = is_torchs_own(self.stepper.stock_class)
+        narrow = [
+            m
+            for m in members
+            if (widened and m.parameter in widened)
+            or (m.parameter.element_size() == 2 and is_stock and m.accumulator is None)
+        ]
+        for member in narrow:
+            cast_buffers(self.optimizer, member.parameter, self.stepper.stepped(member).dtype)
+        yield
+        for member in narrow:
+            coded = self.stepper.inventory.codecs(member, self.optimizer.state.get(member.parameter, {}))
+            cast_buffers(self.optimizer, member.parameter, member.parameter.dtype, but=coded)
 
     def _coding_closure(self, closure: Callable[[], Any], members: list[ParameterSettings]) -> Callable[[], Any]:
         evaluations = 0
@@ -121,13 +163,18 @@ class ReferenceStep:
             for name, entry in was_packed.items():
                 self.stepper.packed_state.put(member.parameter, state, name, entry)
             return
-        self._code_buffers(member, state)
+        codecs = self.stepper.inventory.codecs(member, state)
+        self._code_buffers(member, state, codecs)
         for name in was_packed:
-            if isinstance(state.get(name), Tensor) and state[name].is_floating_point():
+            if name not in codecs and isinstance(state.get(name), Tensor) and state[name].is_floating_point():
                 state[name] = state[name].clone()  # it has lost its codec, and must leave the arena
 
-    def _code_buffers(self, member: ParameterSettings, state: dict[str, Any]) -> None:
-        for name, codec in self.stepper.inventory.codecs(member, state).items():
+    def _code_buffers(self, member: ParameterSettings, state: dict[str, Any], codecs: dict[str, Codec]) -> None:
+        for name, codec in codecs.items():
+            if self._transfers is not None:
+                key = stream_key(self.stepper.seed, self.stepper.steps, member.index, f"optimizer_{name}/0")
+                if self._transfers.pack(member.parameter, state, name, codec, key):
+                    continue
             entry, tensors = state[name], float_tensors(state[name])
             coders = [
                 self.stepper.coder(member, Coding(codec), f"optimizer_{name}", f"/{at}", keep_sign=True)

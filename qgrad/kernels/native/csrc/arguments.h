@@ -63,13 +63,7 @@ class Arguments {
 
   Job job() {
     Job job = {work()};
-    int64_t table_bytes = 0;
-    const Element& element = job.element = record<Element>(&job.table, &table_bytes);
-    check_rounding(element.rounding, element.random_bits);
-    require(uint32_t(element.kind) < KINDS && uint32_t(element.scale_rule) < SCALE_RULES, "unknown element format");
-    require(element.bits >= 1 && element.bits <= (element.kind == TABLE ? 16 : 32), "a code has too many bits");
-    require(element.kind != FLOAT || (element.frac_bits >= 0 && element.frac_bits < element.bits - 1), "bad mantissa");
-    require(failed_ || table_bytes == (element.kind == TABLE ? 8 * (table_stride(element.bits) + BINADES) : 0), "bad table");
+    const Element& element = job.element = checked_element(&job.table);
     if (element.scale_rule == UNSCALED) return job;
     job.groups = groups(job.count);
     job.scratch = buffer<float>(3 * job.groups.count);
@@ -101,6 +95,24 @@ class Arguments {
     return job;
   }
 
+  StepJob step_job() {
+    StepJob job = {int(size())};
+    job.rule = StepRule(choice(STEP_RULES)), job.master = Master(choice(MASTERS)), job.decay = Decay(choice(DECAYS));
+    job.nesterov = size(), job.reads_coded = size(), job.operands = choice(MOST_OPERANDS + 1);
+    const int buffers = job.operands - 2 - (job.master != NO_MASTER);
+    require(job.rule == ADAM ? buffers == 2 || buffers == 3 : buffers == 0 || (buffers == 1 && job.rule == SGD), "the buffers are miscounted");
+    for (int at = 0; at < job.operands; ++at) job.storages[at] = storage();
+    require(job.rule == COPY || !(job.storages[0].is_packed || job.storages[1].is_packed), "weights and gradients are not packed");
+    char* rows = nullptr;
+    Py_ssize_t length = 0;
+    const Py_ssize_t row = sizeof(Member) + job.operands * sizeof(Operand);
+    PyObject* value = next();
+    require(value && PyBytes_AsStringAndSize(value, &rows, &length) == 0 && length % row == 0, "the table has the wrong length");
+    job.rows = rows, job.members = failed_ ? 0 : length / row;
+    for (int64_t at = 0; at < job.members; ++at) check_member(job, job.member(at));
+    return job;
+  }
+
   // The size of a tensor with three axes.
   int64_t product(int64_t a, int64_t b, int64_t c) {
     int64_t result = 0;
@@ -110,6 +122,51 @@ class Arguments {
   }
 
  private:
+  int choice(int count) {
+    const int64_t value = size();
+    require(value < count, "a choice is out of range");
+    return failed_ ? 0 : int(value);
+  }
+
+  Element checked_element(const float** table) {
+    int64_t table_bytes = 0;
+    const Element element = record<Element>(table, &table_bytes);
+    check_rounding(element.rounding, element.random_bits);
+    require(uint32_t(element.kind) < KINDS && uint32_t(element.scale_rule) < SCALE_RULES, "unknown element format");
+    require(element.bits >= 1 && element.bits <= (element.kind == TABLE ? 16 : 32), "a code has too many bits");
+    require(element.kind != FLOAT || (element.frac_bits >= 0 && element.frac_bits < element.bits - 1), "bad mantissa");
+    require(failed_ || table_bytes == (element.kind == TABLE ? 8 * (table_stride(element.bits) + BINADES + LINES) : 0), "bad table");
+    return element;
+  }
+
+  // Packed bytes come after the dtypes.
+  Storage storage() {
+    Storage storage = {};
+    const int dtype = choice(BFLOAT16 + 2);
+    storage.is_packed = dtype > BFLOAT16, storage.dtype = storage.is_packed ? FLOAT32 : Dtype(dtype);
+    const int64_t block = storage.block = size();
+    storage.is_coded = left_ && *values_ != Py_None;
+    if (storage.is_coded) storage.element = checked_element(&storage.table);
+    else next();
+    const ScaleRule rule = storage.element.scale_rule;
+    require(storage.is_coded || !storage.is_packed, "packed bytes need a format");
+    require(rule == UNSCALED ? !block : rule != TWO_LEVEL && block >= SHORTEST_BLOCK && !(block & (block - 1)) && least_piece(storage) <= LONGEST_PIECE,
+            "a scale is not local to a piece");
+    return storage;
+  }
+
+  void check_member(const StepJob& job, const Member& member) {
+    require(member.size > 0 && member.size >> 56 == 0, "a size is out of range");
+    require(job.master == NO_MASTER || member.untouched, "a master has no flag");
+    for (int at = 0; at < job.operands && !failed_; ++at) {
+      const Storage& storage = job.storages[at];
+      const Operand& operand = member.operand(at);
+      const int64_t bytes = storage.is_packed ? sections_of(storage_job(storage, member.size)).end : member.size * bytes_of(storage.dtype);
+      require(operand.bytes == bytes, "a buffer has the wrong length");
+      require(operand.data && (operand.lost || !storage.is_packed), "a buffer has no memory");
+    }
+  }
+
   double number() {
     PyObject* value = next();
     const double result = value ? PyFloat_AsDouble(value) : 0;

@@ -46,10 +46,13 @@ struct Work {
 
 struct Job : Work {
   Element element;
-  const float* table;  // of a TABLE: its search tree, its values, and two arrays of BINADES for tapered.h
+  const float* table;  // of a TABLE: its search tree, its values, two arrays of BINADES and two of LINES for tapered.h
   Groups groups;
   float* scratch;      // three floats a group
   const float* given;  // each group's reach under zero, then over it, if that is not to come from the data
+  int64_t start;       // the logical index of the first value, if they are a piece of a tensor
+  const float* upcoming;  // a tile that will be needed next, if that is not the source's own
+  uint8_t* codes;      // where the packed codes lie, if they do not follow the scales
 };
 
 struct SmaqJob : Work {
@@ -66,7 +69,7 @@ struct MatmulJob : Work {
 };
 
 constexpr int TILE = 2048;     // values that go through all stages of a kernel while they are in the L1 cache
-constexpr int BINADES = 32;
+constexpr int BINADES = 32, LINES = 6;
 constexpr int SUM_SPAN = 1024;  // see portable/statistics.py
 constexpr int TALLY_SUMS = 7;
 constexpr int WIDEST_HADAMARD = 1024;
@@ -93,6 +96,67 @@ static inline Sections sections_of(const Job& job) {
   return at;
 }
 
+// The records of a fused step mirror kernels/steps.py.
+enum StepRule : int32_t { SGD, ADAM, COPY, STEP_RULES };
+enum Master : int32_t { NO_MASTER, ACCUMULATOR, KAHAN, MASTERS };
+enum Decay : int32_t { NO_DECAY, DECAY_GRADIENT, DECAY_WEIGHTS, DECAYS };
+constexpr int MOST_OPERANDS = 6, STEP_PIECE = 2048, LONGEST_PIECE = 4096, SHORTEST_BLOCK = 8;
+
+struct Storage {
+  Dtype dtype;
+  bool is_coded, is_packed;
+  int64_t block;  // a power of two, or 0
+  Element element;
+  const float* table;
+};
+
+struct Coefficients {
+  float factor, sign, decay, rate, keep, take, keep_square, take_square, per_root, epsilon, is_first, padding;
+};
+
+struct Operand {
+  uint8_t* data;
+  int64_t bytes;
+  uint64_t key;
+  uint8_t* lost;
+};
+
+// Its operands follow it in memory.
+struct Member {
+  int64_t size;
+  const uint8_t* untouched;
+  Coefficients coefficients;
+
+  __attribute__((always_inline)) const Operand& operand(int at) const { return ((const Operand*)(this + 1))[at]; }
+};
+
+struct StepJob {
+  int threads;
+  StepRule rule;
+  Master master;
+  Decay decay;
+  bool nesterov, reads_coded;
+  int operands;
+  Storage storages[MOST_OPERANDS];
+  int64_t members;
+  const char* rows;
+
+  __attribute__((always_inline)) const Member& member(int64_t at) const {
+    return *(const Member*)(rows + at * (sizeof(Member) + operands * sizeof(Operand)));
+  }
+};
+
+// What codes a flat tensor of `count` values, on one thread.
+static inline Job storage_job(const Storage& storage, int64_t count) {
+  Job job = {{count, 0, 1}, storage.element, storage.table};
+  if (storage.block) job.groups = {1, count, 1, storage.block, (count + storage.block - 1) >> __builtin_ctzll(storage.block)};
+  return job;
+}
+
+static inline int64_t least_piece(const Storage& storage) {
+  return storage.block * (storage.is_packed && storage.element.scale_rule == AFFINE ? 8 : 1);
+}
+
 struct Kernels {
   void (*round_values)(const Job&, const float* source, float* target);
   void (*find_clipped)(const Job&, const float* source, uint8_t* mask);
@@ -107,6 +171,7 @@ struct Kernels {
   void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
   void (*tally)(const Work&, const float* source, const float* coded, const uint8_t* clipped, double* partial, double* sums);
+  void (*fused_step)(const StepJob&);
   void (*fingerprint)(const Work&, const uint32_t* words, uint64_t* result);
 };
 

@@ -5,8 +5,9 @@
 #include "pipeline.h"
 #include "smaq.h"
 #include "statistics.h"
+#include "step.h"
 
 const qgrad::Kernels qgrad::QGRAD_ISA::kernels = {
     round_values, find_clipped, encode, decode, pack_codes, unpack_codes, moments, smaq_round, smaq_codes, smaq_values,
-    matmul, hadamard, tally, fingerprint,
+    matmul, hadamard, tally, fused_step, fingerprint,
 };

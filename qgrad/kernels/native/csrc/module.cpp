@@ -164,6 +164,11 @@ PyObject* fingerprint(Arguments arguments) {
   return run(arguments, [&] { active->fingerprint(work, words, result); });
 }
 
+PyObject* fused_step(Arguments arguments) {
+  const StepJob job = arguments.step_job();
+  return run(arguments, [&] { active->fused_step(job); });
+}
+
 PyObject* instruction_sets(Arguments arguments) {
   PyObject* names = arguments.good() ? PyTuple_New(variant_count) : nullptr;
   for (int i = 0; names && i < variant_count; ++i) PyTuple_SetItem(names, i, PyUnicode_FromString(variants[i].name));
@@ -197,6 +202,7 @@ PyMethodDef methods[] = {
     METHOD(hadamard),
     METHOD(tally),
     METHOD(fingerprint),
+    METHOD(fused_step),
     METHOD(instruction_sets),
     METHOD(use_instruction_set),
     {},

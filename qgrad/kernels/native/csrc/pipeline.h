@@ -58,7 +58,7 @@ template <bool TO_CODES, class Sink> bool convert_all(const Job& job, const Scal
       alignas(64) float tile[TILE];
       scales.reach_tile(source + start, start, count);
       const Flow flow = {source + start, TO_CODES ? tile : target + start, count};
-      if (convert_tile(flow, start, tile, Noise(job.key, start, job.element.random_bits)))
+      if (convert_tile(flow, start, tile, Noise(job.key, job.start + start, job.element.random_bits)))
         __atomic_store_n(&lost, true, __ATOMIC_RELAXED);
       sink(start, count, (const Code*)tile);
     });
@@ -126,7 +126,7 @@ void find_clipped(const Job& job, const float* source, uint8_t* mask) {
 bool encode(const Job& job, const float* source, uint8_t* packed) {
   Scales scales(job);
   scales.derive(source, packed);
-  uint8_t* codes = packed + sections_of(job).codes;
+  uint8_t* codes = job.codes ? job.codes : packed + sections_of(job).codes;
   const int bits = job.element.bits;
   const bool lost = convert_all<true>(job, scales, source, nullptr, [=](int64_t start, int count, const Code* tile) {
     pack(tile, count, bits, codes + start / 8 * bits);
@@ -138,13 +138,14 @@ bool encode(const Job& job, const float* source, uint8_t* packed) {
 void decode(const Job& job, const uint8_t* packed, float* target) {
   Scales scales(job);
   scales.load_from(packed);
-  const uint8_t* codes = packed + sections_of(job).codes;
+  const uint8_t* codes = job.codes ? job.codes : packed + sections_of(job).codes;
   const int bits = job.element.bits;
   const bool is_scaled = job.element.scale_rule != UNSCALED;
   with_format(job, [&](const auto& format) {
     each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {
       alignas(64) float tile[TILE];
       if (GATHERS_SLOWLY && job.element.kind == TABLE && bits == 8 && is_scaled) {
+        if (scales.can_flow() && decode_by_lines(job, codes + start, scales.unscaling_flow(Flow{tile, target + start, count}, start))) return;
         Table(job).decode_bytes(codes + start, count, tile);
         return scales.unscale_tile(tile, start, count, target + start);
       }

@@ -79,7 +79,7 @@ class Scales {
     const int shift = shift_ ? shift_ : 62;
     const int64_t first = start >> shift;
     const Element& element = job_.element;
-    const float* upcoming = flow.source + (start + 2 * TILE <= job_.count ? TILE : 0);
+    const float* upcoming = job_.upcoming ? job_.upcoming + start : flow.source + (start + 2 * TILE <= job_.count ? TILE : 0);
     return {flow, shift, up_ + first, down_ + first, rule_ == AFFINE ? zero_ + first : nullptr,
             element.high, element.limit, element.positive_floor, upcoming};
   }

@@ -75,4 +75,38 @@ struct Tapered {
   }
 };
 
+// Decodes bytes without looking them up, if the table has the lines of `_lines` in kernels/formats.py.
+inline bool decode_by_lines(const Job& job, const uint8_t* codes, const UnscalingFlow flow) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Code* lines = (const Code*)job.table + 2 * (table_stride(8) + BINADES);
+  if (!lines[0] || flow.shift < 4 || flow.count % 16) return false;
+  __m256i slopes[LINES], intercepts[LINES];
+  for (int at = 0; at < LINES; ++at) slopes[at] = _mm256_set1_epi16(lines[at]), intercepts[at] = _mm256_set1_epi16(lines[LINES + at]);
+  const float high = Table(job).values[255];
+  uint32_t high_bits;
+  memcpy(&high_bits, &high, 4);
+  const __m256i zero_code = _mm256_set1_epi16(job.element.zero_code), top = _mm256_set1_epi16(high_bits >> 16);
+  for (int first = 0, block = flow.shift < 12 ? 1 << flow.shift : TILE; first < flow.count; first += block) {
+    const float down = flow.down[first / block];
+    for (int at = first, end = smaller(first + block, flow.count); at < end; at += 16) {
+      // Unpacking works within each half of a vector, so the middle quarters change places first.
+      const __m128i bytes = _mm_shuffle_epi32(_mm_loadu_si128((const __m128i*)(codes + at)), 0xd8);
+      const __m256i rank = _mm256_sub_epi16(_mm256_cvtepu8_epi16(bytes), zero_code), size = _mm256_abs_epi16(rank);
+      __m256i bits = top;
+#pragma GCC unroll 6
+      for (int i = 0; i < LINES; ++i) bits = _mm256_min_epu16(bits, _mm256_add_epi16(_mm256_mullo_epi16(size, slopes[i]), intercepts[i]));
+      bits = _mm256_sign_epi16(bits, size) | (rank & _mm256_set1_epi16(-0x8000));
+      store(flow.target + at, (Floats)_mm256_unpacklo_epi16(__m256i{}, bits) * down);
+      store(flow.target + at + 8, (Floats)_mm256_unpackhi_epi16(__m256i{}, bits) * down);
+    }
+    if (!(__builtin_fabsf(down * high) <= flow.limit))
+      transform(flow.target + first, flow.target + first, smaller(block, flow.count - first),
+                [=](Floats y) INLINE_LAMBDA { return clamp(y, splat(-flow.limit), splat(flow.limit)); });
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
 }  // namespace

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from qgrad.kernels.triton.device.numbers import (
+    at_least,
     at_most,
     clamp,
     floats,
@@ -13,6 +14,7 @@ from qgrad.kernels.triton.device.numbers import (
     with_sign_of,
     words,
 )
+from qgrad.kernels.triton.device.scales import scaled_back
 from qgrad.kernels.triton.records import slot
 from qgrad.kernels.triton.runtime import device_function
 
@@ -119,6 +121,22 @@ def round_table(x: tl.tensor, threshold: tl.tensor, record: tl.tensor, FORM: tl.
         return codes + ((share >= threshold) & (gap > 0)).to(tl.int32), tl.where(share >= threshold, above, below)
     else:
         return codes, below
+
+
+@device_function
+def round_trip(x: tl.tensor, threshold: tl.tensor, down: tl.tensor, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The decoded values of `x`, which is scaled already."""
+    if FORM.kind == "grid":
+        return scaled_back(round_grid(x, threshold, record, FORM), down, record, FORM)
+    elif FORM.kind == "float":
+        y = round_float(x, threshold, record, FORM)
+        if FORM.rule != "none":
+            y = at_most(y * down, number(record, "limit"))
+        if FORM.raises_least:
+            y = tl.where((y > 0) & (x > 0), at_least(y, number(record, "least")), y)
+        return with_sign_of(y, x)
+    else:
+        return scaled_back(round_table(x, threshold, record, FORM)[1], down, record, FORM)
 
 
 @device_function

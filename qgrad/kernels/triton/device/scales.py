@@ -124,6 +124,16 @@ def scale_of(
 
 
 @device_function
+def own_scale(x: tl.tensor, record: tl.tensor, TILE: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
+    """The scale of each group that a tile holds, under a rule without a tensor scale."""
+    if RULE == "none":
+        return x, x, x, x  # of no use
+    else:
+        below, above = tile_range(x, TILE, RULE == "affine")
+        return _derive(below, above, number(record, "largest"), record, RULE)
+
+
+@device_function
 def scaled_up(x: tl.tensor, scale: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
     """`x` in units of the element format."""
     if FORM.rule == "none":

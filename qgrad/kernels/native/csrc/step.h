@@ -1,0 +1,233 @@
+// The fused optimizer step; the twin of portable/steps.py. A piece of each tensor stays in the cache from start to end.
+#pragma once
+#include "dtypes.h"
+#include "pipeline.h"
+
+namespace {
+
+INLINE Floats root(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+// A flag that is raised during a step must not be seen by that step's other pieces.
+constexpr uint8_t WAS_LOST = 1, NOW_LOST = 2;
+
+// What one thread works in.
+struct Workspace {
+  alignas(64) float values[MOST_OPERANDS][LONGEST_PIECE + 80];  // padded, or all would fall into the same cache sets
+  alignas(64) float scales[3 * LONGEST_PIECE / SHORTEST_BLOCK];
+  alignas(64) uint8_t bytes[8 * LONGEST_PIECE / SHORTEST_BLOCK];
+};
+
+// Some values of one tensor. Packed, they are a tensor of their own, whose sections lie within those of the whole.
+class Piece {
+ public:
+  Piece(const Storage& storage, const Operand& operand, int64_t size, int64_t start, int count, float* room, Workspace& space)
+      : storage_(storage), operand_(operand), size_(size), start_(start), count_(count), room_(room), space_(space) {}
+
+  // Where the values are worked on: a float32 tensor's own memory, or else the workspace.
+  float* place() const { return storage_.dtype == FLOAT32 && !storage_.is_packed ? (float*)operand_.data + start_ : room_; }
+
+  float* read() const {
+    if (!storage_.is_packed) {
+      if (storage_.dtype != FLOAT32) widen(operand_.data + 2 * start_, storage_.dtype, count_, room_);
+    } else if (__atomic_load_n(operand_.lost, __ATOMIC_RELAXED) == WAS_LOST) {
+      for (int at = 0; at < count_; ++at) room_[at] = NOT_A_NUMBER;
+    } else {
+      each_section([&](uint8_t* whole, uint8_t* own, int64_t length) { memcpy(own, whole, length); });
+      decode(job(), space_.bytes, room_);
+    }
+    return place();
+  }
+
+  // Codes `values` into the tensor. With `keeps_coded`, their round trip is then at `place`.
+  void write(const float* values, bool keeps_coded, const float* upcoming = nullptr) const {
+    if (!storage_.is_packed) {
+      if (storage_.is_coded) round_values(job(upcoming), values, place()), values = place();
+      else if (values != place() && (keeps_coded || storage_.dtype == FLOAT32)) memcpy(place(), values, 4 * count_);
+      if (storage_.dtype != FLOAT32) narrow(values, count_, storage_.dtype, operand_.data + 2 * start_);
+      return;
+    }
+    const bool lost = encode(job(upcoming), values, space_.bytes);
+    each_section([&](uint8_t* whole, uint8_t* own, int64_t length) { memcpy(whole, own, length); });
+    if (lost && !__atomic_load_n(operand_.lost, __ATOMIC_RELAXED)) __atomic_store_n(operand_.lost, NOW_LOST, __ATOMIC_RELAXED);
+    if (keeps_coded) lost ? round_values(job(), values, room_) : decode(job(), space_.bytes, room_);
+  }
+
+  // The next piece of values. Coding is bound by arithmetic, so it can fetch them meanwhile.
+  const float* upcoming() const {
+    return start_ + 2 * count_ <= size_ ? (const float*)(operand_.data + (start_ + count_) * bytes_of(storage_.dtype)) : nullptr;
+  }
+
+  // The same for codes, which are few.
+  void fetch_upcoming_codes() const {
+    if (!storage_.is_packed || start_ + 2 * count_ > size_) return;
+    const int64_t length = count_ / 8 * storage_.element.bits;
+    const uint8_t* next = codes() + length;
+    for (int64_t at = 0; at < length; at += 64) __builtin_prefetch(next + at, 1, 2);
+  }
+
+ private:
+  Job job(const float* upcoming = nullptr) const {
+    Job job = storage_job(storage_, count_);
+    job.key = operand_.key, job.start = start_, job.scratch = space_.scales, job.upcoming = upcoming;
+    if (storage_.is_packed) job.codes = codes();
+    return job;
+  }
+
+  uint8_t* codes() const {
+    const int bits = storage_.element.bits;
+    return operand_.data + operand_.bytes - packed_bytes(size_, bits) + start_ / 8 * bits;
+  }
+
+  // Calls copy(whole, own, length) for the scales and the zero points, which the workspace holds side by side.
+  template <class Copy> INLINE void each_section(Copy copy) const {
+    if (!storage_.block) return;
+    const Sections whole = sections_of(storage_job(storage_, size_)), own = sections_of(storage_job(storage_, count_));
+    const Sections before = sections_of(storage_job(storage_, start_));
+    copy(operand_.data + before.zero_points, space_.bytes, own.zero_points);
+    if (own.codes > own.zero_points)
+      copy(operand_.data + whole.zero_points + before.codes - before.zero_points, space_.bytes + own.zero_points, own.codes - own.zero_points);
+  }
+
+  const Storage& storage_;
+  const Operand& operand_;
+  const int64_t size_, start_;
+  const int count_;
+  float* const room_;
+  Workspace& space_;
+};
+
+// The gradient as the update takes it.
+struct Direction {
+  const float *gradient, *weights;
+  float sign, decay;
+  bool adds_decay;
+
+  INLINE Floats operator()(int64_t at, int lanes) const {
+    const Floats g = load(gradient + at, lanes) * sign;
+    return adds_decay ? g + load(weights + at, lanes) * decay : g;
+  }
+};
+
+// The loops below make the new buffers, move the weights, or do both at once.
+template <bool BUFFERS, bool MOVES>
+void sgd_loop(const Coefficients c, const Direction direction, float shrink, bool nesterov, float* momentum, float* weights, int count) {
+  const bool is_first = c.is_first != 0;
+  each_vector(count, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    Floats g = direction(at, lanes);
+    if (momentum) {
+      const Floats m = !BUFFERS ? load(momentum + at, lanes) : is_first ? g : load(momentum + at, lanes) * c.keep + g * c.take;
+      if constexpr (BUFFERS) store(momentum + at, m, lanes);
+      g = nesterov ? g + m * c.keep : m;
+    }
+    if constexpr (MOVES) store(weights + at, load(weights + at, lanes) * shrink - g * c.rate, lanes);
+  });
+}
+
+template <bool BUFFERS, bool MOVES>
+void adam_loop(const Coefficients c, const Direction direction, float shrink, float* mean, float* square, float* weights, int count) {
+  each_vector(count, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    Floats m = load(mean + at, lanes), v = load(square + at, lanes);
+    if constexpr (BUFFERS) {
+      const Floats g = direction(at, lanes);
+      store(mean + at, m = m * c.keep + g * c.take, lanes);
+      store(square + at, v = v * c.keep_square + g * c.take_square * g, lanes);
+    }
+    if constexpr (MOVES)
+      store(weights + at, load(weights + at, lanes) * shrink - m * c.rate / (root(v) * c.per_root + c.epsilon), lanes);
+  });
+}
+
+template <class Function> INLINE void combine(float* target, const float* other, int count, Function function) {
+  each_vector(count, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    store(target + at, function(load(target + at, lanes), load(other + at, lanes)), lanes);
+  });
+}
+
+// Updates the buffers, and `weights` in place.
+template <class Pieces> void update(const StepJob& job, const Coefficients& c, Pieces piece, const float* gradient, float* weights, int count) {
+  const int first = 2 + (job.master != NO_MASTER), buffers = job.operands - first;
+  float* held[3] = {};
+  for (int at = 0; at < buffers; ++at) {
+    held[at] = c.is_first ? piece(first + at).place() : piece(first + at).read();
+    if (c.is_first) memset(held[at], 0, 4 * count);
+  }
+  auto keep = [&](int from, int to) {
+    for (int at = from; at < to; ++at) {
+      piece(first + at).fetch_upcoming_codes();
+      piece(first + at).write(held[at], job.reads_coded, piece(at % 2).upcoming());
+    }
+  };
+  const Direction direction = {gradient, weights, c.sign, c.decay, job.decay == DECAY_GRADIENT};
+  const float shrink = job.decay == DECAY_WEIGHTS ? c.decay : 1.0f;
+  if (!job.reads_coded && buffers < 3) {
+    if (job.rule == SGD) sgd_loop<true, true>(c, direction, shrink, job.nesterov, held[0], weights, count);
+    else adam_loop<true, true>(c, direction, shrink, held[0], held[1], weights, count);
+    return keep(0, buffers);
+  }
+  if (job.rule == SGD) {
+    sgd_loop<true, false>(c, direction, shrink, job.nesterov, held[0], weights, count);
+    keep(0, buffers);
+    return sgd_loop<false, true>(c, direction, shrink, job.nesterov, held[0], weights, count);
+  }
+  adam_loop<true, false>(c, direction, shrink, held[0], held[1], weights, count);
+  if (job.reads_coded) keep(0, 2);
+  if (buffers == 3) combine(held[2], held[1], count, [](Floats most, Floats v) INLINE_LAMBDA { return (v > most) | (v != v) ? v : most; });
+  if (job.reads_coded) keep(2, buffers);
+  adam_loop<false, true>(c, direction, shrink, held[0], held[buffers - 1], weights, count);
+  if (!job.reads_coded) keep(0, buffers);
+}
+
+void step_piece(const StepJob& job, const Member& member, int64_t start, int count, Workspace& space) {
+  auto piece = [&](int at) { return Piece(job.storages[at], member.operand(at), member.size, start, count, space.values[at], space); };
+  if (job.rule == COPY) return piece(1).write(piece(0).read(), false);
+  const Coefficients& c = member.coefficients;
+  float* gradient = piece(1).read();
+  if (c.factor != 1) transform(gradient, gradient, count, [factor = c.factor](Floats g) INLINE_LAMBDA { return g * factor; });
+  if (c.factor != 1 || job.storages[1].is_coded) piece(1).write(gradient, true);
+
+  float* weights = job.master == NO_MASTER ? piece(0).read() : piece(2).place();
+  if (job.master != NO_MASTER && !*member.untouched) {
+    memcpy(weights, piece(0).read(), 4 * count);
+  } else if (job.master != NO_MASTER) {
+    piece(2).read();
+    if (job.master == KAHAN) combine(weights, piece(0).read(), count, [](Floats rest, Floats w) INLINE_LAMBDA { return rest + w; });
+  }
+  update(job, c, piece, gradient, weights, count);
+  if (job.master == ACCUMULATOR) piece(2).write(weights, true);
+  piece(0).write(weights, false);
+  if (job.master == KAHAN) {
+    combine(weights, piece(0).read(), count, [](Floats wanted, Floats w) INLINE_LAMBDA { return wanted - w; });
+    piece(2).write(weights, false);
+  }
+}
+
+void fused_step(const StepJob& job) {
+  int64_t length = STEP_PIECE, total = 0;
+  for (int at = 0; at < job.operands; ++at) length = larger(length, least_piece(job.storages[at]));
+  for (int64_t at = 0; at < job.members; ++at) total += job.member(at).size;
+  const int64_t hands = total < PARALLEL_FROM ? 1 : larger(job.threads, 1), share = ceil_div(total, hands);
+  // A piece goes to the thread in whose share of all the values it starts.
+  each_item(hands, total, int(hands), [&](int64_t hand) {
+    Workspace space;
+    for (int64_t at = 0, first = hand * share; at < job.members; first -= job.member(at++).size) {
+      const Member& member = job.member(at);
+      const int64_t end = smaller(member.size, first + share);
+      for (int64_t start = ceil_div(larger<int64_t>(first, 0), length) * length; start < end; start += length)
+        step_piece(job, member, start, int(smaller(length, member.size - start)), space);
+    }
+  });
+  for (int64_t at = 0; at < job.members; ++at)
+    for (int which = 0; which < job.operands; ++which)
+      if (uint8_t* lost = job.member(at).operand(which).lost) *lost = *lost != 0;
+}
+
+}  // namespace

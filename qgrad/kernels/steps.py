@@ -1,0 +1,219 @@
+"""What the kernels know of an optimizer's step: its arithmetic, and how each tensor is held and coded."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgrad.kernels.formats import Element, to_float32
+from qgrad.kernels.layout import Grouping
+
+# In the order of the enums in native/csrc/interface.h.
+RULES = ("sgd", "adam", "copy")
+MASTERS = (None, "accumulator", "kahan")
+DECAYS = (None, "gradient", "weights")
+STORED_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
+LONGEST_PIECE = 4096
+_SHORTEST_BLOCK = 8
+
+WEIGHTS, GRADIENT, MASTER = range(3)
+HEAD_WORDS, OPERAND_WORDS = 8, 4
+
+
+class Storage(NamedTuple):
+    """How one of a parameter's tensors is held and coded. Blocks run over the flattened tensor.
+
+    Attributes:
+        dtype: uint8 for packed bytes.
+        element: The format for float32, in which all is computed, or None.
+        block: How many values share a scale, or 0.
+    """
+
+    dtype: torch.dtype
+    element: Element | None = None
+    block: int = 0
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it holds bytes rather than values."""
+        return self.dtype is torch.uint8
+
+    @property
+    def grouping(self) -> Grouping | None:
+        """What shares a scale."""
+        return Grouping(self.block) if self.block else None
+
+    def nbytes(self, count: int) -> int:
+        """The memory that `count` values take."""
+        if self.element is None or not self.is_packed:
+            return count * self.dtype.itemsize
+        return sum(self._section_bytes(count))
+
+    def sections(self, size: int, start: int, count: int) -> list[slice]:
+        """Where, in the bytes of `size` values, lie those of `count` from `start` on, a multiple of `least_piece`."""
+        firsts = itertools.accumulate(self._section_bytes(size), initial=0)
+        parts = zip(firsts, self._section_bytes(start), self._section_bytes(count), strict=False)
+        return [slice(first + before, first + before + length) for first, before, length in parts if length]
+
+    def _section_bytes(self, count: int) -> list[int]:
+        assert self.element is not None
+        return self.element.section_bytes(count, self.block and -(-count // self.block))
+
+    @property
+    def least_piece(self) -> int:
+        """The fewest values that can be coded by themselves: whole blocks, whose zero points fill whole bytes."""
+        has_zero_points = self.element is not None and self.element.scale_rule == "affine" and self.is_packed
+        return max(self.block * (8 if has_zero_points else 1), 8)
+
+    @property
+    def fits_a_piece(self) -> bool:
+        """Whether the kernels can code it within their one pass."""
+        is_even = self.block >= _SHORTEST_BLOCK and self.block.bit_count() == 1
+        return not self.block or (is_even and self.least_piece <= LONGEST_PIECE)
+
+
+class Arithmetic(NamedTuple):
+    """Which terms a step has; `portable/steps.py` spells them out.
+
+    Attributes:
+        rule: Of `RULES`. Adam with a third buffer is AMSGrad. "copy" only codes one tensor into another.
+        decay: Whether weight decay is added to the gradient or shrinks the weights.
+        reads_coded: The update reads each buffer after it has been coded.
+    """
+
+    rule: str
+    decay: str | None = None
+    nesterov: bool = False
+    reads_coded: bool = False
+
+
+class Coefficients(NamedTuple):
+    """The numbers of one parameter's step, each a float32.
+
+    Attributes:
+        factor, sign: On the gradient before it is coded, and after.
+        decay: On the weights, to add to the gradient or to replace them.
+        keep, take, keep_square, take_square: A buffer becomes keep * buffer + take * gradient; the second with its square.
+        per_root, epsilon: Adam divides by sqrt(second moment) * per_root + epsilon.
+        is_first: There are no buffers yet: their memory is only written.
+    """
+
+    factor: float = 1.0
+    sign: float = 1.0
+    decay: float = 0.0
+    rate: float = 0.0
+    keep: float = 0.0
+    take: float = 0.0
+    keep_square: float = 0.0
+    take_square: float = 0.0
+    per_root: float = 0.0
+    epsilon: float = 0.0
+    is_first: float = 0.0
+
+    def rounded(self) -> "Coefficients":
+        """Each as the nearest float32."""
+        return Coefficients(*map(to_float32, self))
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """All that the parameters of one call have in common. Build it once: it is told from others by identity.
+
+    Attributes:
+        storages: Those of the weights, the gradient, the master if there is one, and the buffers. For "copy", those of
+            the source, whose values are taken as they are, and of the target.
+        master: Of `MASTERS`.
+    """
+
+    arithmetic: Arithmetic
+    storages: tuple[Storage, ...]
+    master: str | None = None
+
+    @property
+    def first_buffer(self) -> int:
+        """Where the buffers start among the storages."""
+        return MASTER + (self.master is not None)
+
+    @functools.cached_property
+    def least_piece(self) -> int:
+        """A tensor can be cut at each multiple of this."""
+        return max(storage.least_piece for storage in self.storages)
+
+    @functools.cached_property
+    def row(self) -> struct.Struct:
+        """The layout of a member in `Batch.table`."""
+        return struct.Struct(f"=2q12f{OPERAND_WORDS * len(self.storages)}q")
+
+
+class Member(NamedTuple):
+    """One parameter's part in a call. It has `size` values, at least one.
+
+    Attributes:
+        tensors: One for each storage. They are contiguous, and are updated in place.
+        keys: Likewise; each a signed 64-bit integer.
+        lost: For each packed tensor its `Packed.invalid` as a 0-d flag, which is raised in place; otherwise None.
+        untouched: A 0-d flag, if there is a master. Unless it is set, the weights win over the master.
+    """
+
+    size: int
+    tensors: Sequence[Tensor]
+    keys: Sequence[int]
+    lost: Sequence[Tensor | None]
+    coefficients: Coefficients = Coefficients()
+    untouched: Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """The parameters of one call, all on one device."""
+
+    recipe: Recipe
+    members: list[Member]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tensors are."""
+        return self.members[0].tensors[0].device
+
+    def written(self) -> list[Tensor]:
+        """All that a step may change."""
+        return [x for member in self.members for x in (*member.tensors, *member.lost) if x is not None]
+
+    def to(self, device: torch.device) -> "Batch":
+        """A copy on `device`."""
+
+        def moved(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x.detach().to(device, copy=True)
+
+        members = [
+            each._replace(
+                tensors=[x.detach().to(device, copy=True) for x in each.tensors],
+                lost=[moved(x) for x in each.lost],
+                untouched=moved(each.untouched),
+            )
+            for each in self.members
+        ]
+        return Batch(self.recipe, members)
+
+    def table(self) -> bytes:
+        """A row of 64-bit words for each member.
+
+        The size, the address of `untouched`, and the coefficients; then each tensor's address, its length in bytes,
+        its key and the address of its flag. An address of 0 stands for None.
+        """
+        pack, rows = self.recipe.row.pack, []
+        for size, tensors, keys, flags, coefficients, untouched in self.members:
+            operands: list[int] = []
+            for x, key, lost in zip(tensors, keys, flags, strict=True):
+                operands += x.data_ptr(), x.nbytes, key, 0 if lost is None else lost.data_ptr()
+            rows.append(pack(size, 0 if untouched is None else untouched.data_ptr(), *coefficients, 0.0, *operands))
+        return b"".join(rows)
+
+    def note_writes(self) -> None:
+        """Tell autograd of what a kernel has changed through raw pointers."""
+        first = self.recipe.arithmetic.rule == "copy"
+        torch.autograd.graph.increment_version([x for member in self.members for x in member.tensors[first:]])

@@ -1,0 +1,201 @@
+"""The fused optimizer step: one launch for all parameters, which it finds through a table of addresses."""
+
+import collections
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qgrad.kernels.steps import HEAD_WORDS, OPERAND_WORDS, Batch, Coefficients, Recipe, Storage
+from qgrad.kernels.triton.device import operands
+from qgrad.kernels.triton.records import Form, record_of
+from qgrad.kernels.triton.runtime import device_function, launch
+
+_PIECE, _VALUES_A_WARP, _ALIGNMENT = 1024, 256, 16
+_ROLES = 6  # weights, gradient, master and three buffers
+
+Held = collections.namedtuple(  # type: ignore[misc]
+    "Held", [*Form._fields, "at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared"]
+)
+"""What decides the instructions for one tensor. It serves as a `Form`, whose kind may be "none", and as a `Tile`.
+
+`at` is its place in a row, or -1 if there is no such tensor, and `flag` that among the packed ones. `bits` is 0 unless
+it is a width that has a quicker way.
+"""
+
+
+class Terms(NamedTuple):
+    """A recipe's `Arithmetic` and master, with the length of a piece and of a row, and the flags a member has."""
+
+    rule: str
+    decay: str
+    nesterov: bool
+    reads_coded: bool
+    master: str
+    length: int
+    row_words: int
+    flags: int
+
+
+@triton.constexpr_function
+def _place(name: str) -> int:
+    """Among a row's float32s."""
+    return 4 + Coefficients._fields.index(name)
+
+
+@device_function
+def _coefficient(row: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    return tl.load(row.to(tl.pointer_type(tl.float32)) + _place(NAME))
+
+
+@device_function
+def _kept(
+    piece: tl.tuple, new: tl.tensor, record: tl.tensor, HELD: tl.constexpr, TERMS: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    coded = operands.write(piece, new, record, HELD, WHOLE)
+    return coded if TERMS.reads_coded else new
+
+
+@device_function
+def _step(
+    piece: tl.tuple,
+    was_lost: tl.tensor,
+    records: tl.tuple,
+    TERMS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    MASTER: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    row = piece[0]
+    weights = operands.read(piece, was_lost, records[0], WEIGHTS, WHOLE)
+    if TERMS.rule == "copy":
+        operands.write(piece, weights, records[1], GRADIENT, WHOLE)
+    else:
+        factor, is_first = _coefficient(row, "factor"), _coefficient(row, "is_first") != 0
+        gradient = operands.read(piece, was_lost, records[1], GRADIENT, WHOLE) * factor
+        if MASTER.at >= 0:
+            held = operands.read(piece, was_lost, records[2], MASTER, WHOLE)
+            untouched = tl.load(tl.load(row + 1).to(tl.pointer_type(tl.uint8))) != 0
+            weights = tl.where(untouched, held + weights if TERMS.master == "kahan" else held, weights)
+        if FIRST.at >= 0:
+            mean = tl.where(is_first, 0.0, operands.read(piece, was_lost, records[3], FIRST, WHOLE))
+        if SECOND.at >= 0:
+            square = tl.where(is_first, 0.0, operands.read(piece, was_lost, records[4], SECOND, WHOLE))
+        if THIRD.at >= 0:
+            largest = tl.where(is_first, 0.0, operands.read(piece, was_lost, records[5], THIRD, WHOLE))
+        tl.debug_barrier()  # all is written in place, and threads share scales and bytes
+
+        if GRADIENT.kind != "none":
+            gradient = operands.write(piece, gradient, records[1], GRADIENT, WHOLE)
+        elif factor != 1:
+            operands.write(piece, gradient, records[1], GRADIENT, WHOLE)
+        gradient = gradient * _coefficient(row, "sign")
+        if TERMS.decay == "gradient":
+            gradient = gradient + weights * _coefficient(row, "decay")
+        elif TERMS.decay == "weights":
+            weights = weights * _coefficient(row, "decay")
+        keep, rate = _coefficient(row, "keep"), _coefficient(row, "rate")
+        if FIRST.at >= 0:
+            mean = mean * keep + gradient * _coefficient(row, "take")
+        if TERMS.rule == "sgd":
+            if FIRST.at >= 0:
+                mean = _kept(piece, tl.where(is_first, gradient, mean), records[3], FIRST, TERMS, WHOLE)
+                gradient = gradient + mean * keep if TERMS.nesterov else mean
+            weights = weights - gradient * rate
+        else:
+            mean = _kept(piece, mean, records[3], FIRST, TERMS, WHOLE)
+            square = square * _coefficient(row, "keep_square") + gradient * _coefficient(row, "take_square") * gradient
+            square = _kept(piece, square, records[4], SECOND, TERMS, WHOLE)
+            if THIRD.at >= 0:
+                square = tl.where((square > largest) | (square != square), square, largest)
+                square = _kept(piece, square, records[5], THIRD, TERMS, WHOLE)
+            divisor = tl.sqrt_rn(square) * _coefficient(row, "per_root") + _coefficient(row, "epsilon")
+            weights = weights - tl.div_rn(mean * rate, divisor)
+
+        if TERMS.master == "accumulator":
+            weights = operands.write(piece, weights, records[2], MASTER, WHOLE)
+        coded = operands.write(piece, weights, records[0], WEIGHTS, WHOLE)
+        if TERMS.master == "kahan":
+            operands.write(piece, weights - operands.as_stored(coded, WEIGHTS), records[2], MASTER, WHOLE)
+
+
+@triton.jit(do_not_specialize=["members"], do_not_specialize_on_alignment=["was_lost"])
+def step_kernel(
+    table: tl.tensor,
+    members: tl.tensor,
+    was_lost: tl.tensor,
+    records: tl.tuple,
+    TERMS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    MASTER: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+) -> None:
+    """The table has each member's first program, then whether its tensors are aligned, and then its row."""
+    program, member, beyond = tl.program_id(0), 0 * members, members
+    while beyond - member > 1:
+        middle = (member + beyond) >> 1
+        has_begun = tl.load(table + middle) <= program
+        member, beyond = tl.where(has_begun, middle, member), tl.where(has_begun, beyond, middle)
+    row, flags = table + 2 * members + member * TERMS.row_words, was_lost + member * TERMS.flags
+    size, start = tl.load(row), (program - tl.load(table + member)) * TERMS.length
+    if (tl.load(table + members + member) != 0) & (start + TERMS.length <= size):  # no masks, and wide loads
+        piece = row, size, start, tl.full((TERMS.length,), 1, tl.int1)
+        _step(piece, flags, records, TERMS, WEIGHTS, GRADIENT, MASTER, FIRST, SECOND, THIRD, True)
+    else:
+        part = row, size, start, tl.arange(0, TERMS.length) < tl.minimum(size - start, TERMS.length).to(tl.int32)
+        _step(part, flags, records, TERMS, WEIGHTS, GRADIENT, MASTER, FIRST, SECOND, THIRD, False)
+
+
+def _held(storage: Storage, form: Form, at: int, flag: int, length: int) -> Any:
+    element, block = storage.element, storage.block or length
+    bits = element.bits if element is not None and storage.is_packed and element.bits in (4, 8) else 0
+    dtype = tl.constexpr(str(storage.dtype).removeprefix("torch."))
+    layout = element.scale_bits // 8 if element else 0, length, (1, length // block, block), (False, False, True)
+    return Held(*form, at, flag, dtype, bits, *layout)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_for(recipe: Recipe, device: torch.device) -> tuple[Any, ...]:
+    """The kernel's arguments from `records` on."""
+    length, flags = max(_PIECE, recipe.least_piece), 0
+    places = list(range(len(recipe.storages)))
+    places[2:2] = [-1] * (recipe.master is None)
+    no_form = Form(*(tl.constexpr(each) if isinstance(each, str) else each for each in Form("none", "nearest")))
+    no_record, records, held = torch.empty(4, dtype=torch.float32, device=device), [], []
+    for at in places + [-1] * (_ROLES - len(places)):
+        storage = recipe.storages[at] if at >= 0 else Storage(torch.float32)
+        form, record = (no_form, no_record) if storage.element is None else record_of(storage.element.text, device)
+        records.append(record)
+        held.append(_held(storage, form, at, flags, length))
+        flags += storage.is_packed
+    rule, decay, *switches = recipe.arithmetic
+    named = [tl.constexpr(name or "none") for name in (rule, decay, recipe.master)]
+    terms = Terms(*named[:2], *switches, named[2], length, recipe.row.size // 8, flags)
+    return tuple(records), terms, *held
+
+
+def fused_step(batch: Batch) -> None:
+    """One upload and one launch, and another to note the flags before any program can raise them."""
+    records, terms, *held = _compiled_for(batch.recipe, device := batch.device)
+    rows = np.frombuffer(batch.table(), np.int64).reshape(len(batch.members), -1)
+    *firsts, programs = itertools.accumulate((-(-member.size // terms.length) for member in batch.members), initial=0)
+    aligned = (rows[:, HEAD_WORDS::OPERAND_WORDS] % _ALIGNMENT == 0).all(1)
+    table = torch.from_numpy(np.concatenate([np.array(firsts, np.int64), aligned, rows.ravel()]))
+    table = table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+    flags: list[Tensor] = [flag for member in batch.members for flag in member.lost if flag is not None]
+    was_lost = torch.stack(flags) if flags else table.new_empty(1, dtype=torch.bool)
+    arguments = table, len(batch.members), was_lost, records, terms, *held
+    launch(step_kernel, programs, *arguments, warps=terms.length // _VALUES_A_WARP)
+    batch.note_writes()

@@ -1,0 +1,59 @@
+"""The fused step's arithmetic with each tensor coded in a stage of its own. It gives the one pass's bits.
+
+So the Meter sees every tensor, and blocks may have any length.
+"""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from qgrad.codecs.coding import Coding
+from qgrad.kernels import dispatch
+from qgrad.kernels.steps import Coefficients
+from qgrad.metrics import meter
+from qgrad.optim.settings import ParameterSettings
+from qgrad.optim.stepper import Stepper
+from qgrad.optim.steps.fusion import Fusion, buffer_dtype
+
+
+def step_in_stages(
+    stepper: Stepper, optimizer: Optimizer, member: ParameterSettings, fusion: Fusion, numbers: Coefficients
+) -> None:
+    """Step one parameter. Its buffers may be held in any form, and end up in that of today's settings."""
+    parameter, (arithmetic, names) = member.parameter, fusion.formula
+    state = optimizer.state[parameter] if names else {}
+
+    def keep(number: int, new: Tensor) -> Tensor:
+        name, codec = names[number], fusion.codecs[number]
+        if codec is None:
+            state[name] = new.to(buffer_dtype(member, None))
+            return new
+        coder = stepper.coder(member, Coding(codec), f"optimizer_{name}", "/0", keep_sign=True)
+        if stepper.packs:
+            stepper.packed_state.put(parameter, state, name, held := coder.pack(new))
+            return held.decode(parameter) if arithmetic.reads_coded else new
+        state[name] = new if arithmetic.reads_coded else new.clone()
+        coder.overwrite(state[name])
+        return new
+
+    with stepper.opened(optimizer, [member], in_float32=True):
+        weights, gradient = stepper.stepped(member), _coded_gradient(stepper, member, numbers.factor)
+        before = weights.clone() if meter.active and (member.weights or member.accumulator) else None
+        if names:
+            stepper.packed_state.unpack(parameter, state)
+        buffers = [None if state.get(name) is None else state[name].float() for name in names]
+        weights.copy_(dispatch.stepped(weights, gradient, buffers, keep, arithmetic, numbers))
+        stepper.store(member, before)
+
+
+def _coded_gradient(stepper: Stepper, member: ParameterSettings, factor: float) -> Tensor:
+    own = member.parameter.grad
+    assert own is not None
+    gradient = own if own.dtype is torch.float32 else own.float()
+    if factor != 1:
+        gradient.mul_(factor)
+    if member.grads is not None:
+        stepper.coder(member, Coding(member.grads), "weight_grad", "/0", parameter=member.parameter).overwrite(gradient)
+    if gradient is not own and (factor != 1 or member.grads is not None):
+        own.copy_(gradient)
+    return gradient

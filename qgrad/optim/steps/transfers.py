@@ -1,0 +1,79 @@
+"""Unpacks or packs many small buffers in one call, since a call for each would cost more than the stock step."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs import Codec
+from qgrad.kernels import dispatch
+from qgrad.kernels.steps import Arithmetic, Batch, Member, Recipe, Storage
+from qgrad.optim.packed_state import Arena, PackedState
+from qgrad.optim.state.packed_tensor import PackedTensor
+from qgrad.optim.steps.fusion import recipe_of, storage_of
+
+_VALUES = Storage(torch.float32)
+
+
+def packed_storage(codec: Codec | None) -> Storage | None:
+    """How the kernels pack a buffer in `codec` a piece at a time, if they can."""
+    return storage_of(codec, torch.float32, True) if codec is not None and codec.keeps_sign else None
+
+
+class Transfers:
+    """Collects the buffers of one step that the kernels can take together. `run` fills in their values or bytes."""
+
+    def __init__(self, packed_state: PackedState) -> None:
+        self._packed_state = packed_state
+        self._recipes: dict[tuple[int, bool], tuple[Codec, Recipe | None]] = {}
+        self._batches: dict[Recipe, list[Member]] = defaultdict(list)
+        self._packed: list[tuple[Tensor, dict[str, Any], str, PackedTensor, Tensor, int]] = []
+        self._lost = torch.zeros((), dtype=torch.bool, device="cpu")
+
+    def _recipe(self, codec: Codec, packs: bool) -> Recipe | None:
+        if (id(codec), packs) not in self._recipes:
+            storage = packed_storage(codec)
+            storages = (_VALUES, storage) if packs else (storage, _VALUES)
+            self._recipes[id(codec), packs] = codec, storage and recipe_of(Arithmetic("copy"), storages)
+        return self._recipes[id(codec), packs][1]
+
+    def unpack(self, name: str, entry: PackedTensor, parameter: Tensor, arena: Arena | None) -> Tensor:
+        """The values of a buffer, which may be there only after `run`."""
+        packed, size = entry.packed, parameter.numel()
+        out = None if arena is None or entry.shape != parameter.shape else arena.take(name, parameter, size)
+        is_plain = _is_plain(parameter) and entry.holds(packed.codec, parameter) and not packed.invalid
+        if not is_plain or (recipe := self._recipe(packed.codec, False)) is None:
+            return entry.decode(parameter, out)
+        values = torch.empty_like(parameter, dtype=torch.float32) if out is None else out.view(entry.shape)
+        self._batches[recipe].append(Member(size, (packed.data, values), (0, 0), (self._lost, None)))
+        return values
+
+    def pack(self, parameter: Tensor, state: dict[str, Any], name: str, codec: Codec, key: int) -> bool:
+        """Put bytes, which `run` will write, in the place of a buffer. Returns False if it is not of that kind."""
+        x = state[name]
+        is_plain = type(x) is Tensor and x.dtype is torch.float32 and not x.is_sparse and _is_plain(x)
+        if not is_plain or (recipe := self._recipe(codec, True)) is None:
+            return False
+        data = x.new_empty(recipe.storages[1].nbytes(size := x.numel()), dtype=torch.uint8)
+        self._batches[recipe].append(Member(size, (x, data), (0, key), (None, self._lost)))
+        self._packed.append((parameter, state, name, PackedTensor.of_bytes(codec, data, x.shape, False), x, key))
+        return True
+
+    def run(self) -> None:
+        """Do all that has been asked for since the last time."""
+        for recipe, members in self._batches.items():
+            dispatch.fused_step(Batch(recipe, members))
+        is_any_lost = bool(self._packed) and bool(self._lost)
+        for parameter, state, name, held, x, key in self._packed:
+            if is_any_lost:  # they share the flag, so find out which
+                held = replace(held, packed=held.packed.codec.encode(x.view(held.packed.shape), key))
+            self._packed_state.put(parameter, state, name, held)
+        self._batches.clear()
+        self._packed.clear()
+        self._lost.zero_()
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and x.numel() > 0 and dispatch.can_address(x)
