@@ -30,6 +30,15 @@ def record_of(packed: Packed) -> dict[str, Any]:
     }
 
 
+def version_for(fields: dict[str, Any]) -> int:
+    """The first version of packed files whose readers know the codec with these fields.
+
+    A reader of version 1 would take a subnormal block scale for a normal one without a word.
+    """
+    is_wrapped = fields.keys() & {"stacked", "filter_groups", "square"}
+    return 2 if is_wrapped or fields.get("scale_rule") in ("two_level", "two_level_normal") else 1
+
+
 def _codec_from(fields: dict[str, Any], known: list[Codec]) -> Codec:
     if (found := next((code for code in known if plain_fields(code) == fields), None)) is not None:
         return found

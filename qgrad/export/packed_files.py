@@ -18,7 +18,7 @@ from qgrad import registry
 from qgrad.codecs import Packed
 from qgrad.codecs.already_coded import Ledger
 from qgrad.codecs.coding import Coding
-from qgrad.codecs.serialization import packed_from, record_of
+from qgrad.codecs.serialization import packed_from, record_of, version_for
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
 from qgrad.export.stored_weights import (
@@ -31,7 +31,7 @@ from qgrad.export.stored_weights import (
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 
-FORMAT, FORMAT_VERSION = "qgrad-packed", 1
+FORMAT, FORMAT_VERSION = "qgrad-packed", 2
 
 
 def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = None) -> None:
@@ -57,7 +57,8 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
             records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
         contents[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     layout = {"codecs": codecs, "packed": records, "aliases": aliases}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+    # The lowest that will do, so that an older qgrad still opens what it can read.
+    metadata = {"format": FORMAT, "format_version": str(max(map(version_for, codecs.values()), default=1))}
     metadata |= {key: json.dumps(value, separators=(",", ":")) for key, value in layout.items()}
     with replacing(Path(path)) as draft:
         _write(contents, draft, metadata | {"sha256": _digest(metadata, contents)})
@@ -129,10 +130,10 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is a safetensors file, but not one from qgrad.save_packed.")
-            if metadata.get("format_version") != str(FORMAT_VERSION):
+            if metadata.get("format_version") not in map(str, range(1, FORMAT_VERSION + 1)):
                 raise ValueError(
-                    f"{path} has format version {metadata.get('format_version')}, and this qgrad reads version "
-                    f"{FORMAT_VERSION}. Upgrade qgrad."
+                    f"{path} has format version {metadata.get('format_version')}, and this qgrad reads up to "
+                    f"version {FORMAT_VERSION}. Upgrade qgrad."
                 )
             contents = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:

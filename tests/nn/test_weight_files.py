@@ -71,6 +71,36 @@ def test_weights_that_only_the_optimizer_rounded(path, name, by_optimizer):
         assert (file.metadata()["format_version"], list(json.loads(file.metadata()["codecs"]))) == ("1", [name])
 
 
+@pytest.mark.parametrize(
+    ("rule", "version"),
+    [
+        (Rule(weight="nvfp4"), "2"),
+        (Rule(weight="mxfp4", bias="int4@8:twolevel"), "2"),
+        (Rule(weight="nvfp4:torchao"), "2"),
+        (Rule(types="Linear", matmuls="mxfp4"), "2"),
+        (Rule(weight="mxfp4", output="nvfp4"), "1"),
+    ],
+    ids=range(5),
+)
+def test_a_file_has_the_lowest_version_that_reads_it_rightly(path, rule, version):
+    model, fresh = net(0, rule), net(1, rule)
+    model[3].weight.data[0, 0] = 1e4  # the other blocks' scales become subnormal
+    qgrad.save_packed(model, path)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata()["format_version"] == version
+    qgrad.load_packed(fresh, path)
+    assert_same(fresh(X), model(X))
+
+
+def test_nvfp4_in_version_1_is_read(path):
+    model, fresh = net(0, Rule(weight="nvfp4:torchao")), net(1, Rule(weight="nvfp4"))
+    model[3].weight.data[0, 0] = 1e4
+    qgrad.save_packed(model, path)
+    rewrite(path, format_version=lambda _: "1", codecs=lambda text: text.replace("two_level_normal", "two_level"))
+    qgrad.load_packed(fresh, path)
+    assert_same(fresh(X), model(X))
+
+
 def rewrite(path, **changes):
     """A file with other metadata, and a checksum to match."""
     with safetensors.safe_open(path, "pt") as file:
@@ -90,7 +120,7 @@ def rewrite(path, **changes):
         (lambda path: path.write_bytes(path.read_bytes().replace(b"nearest", b"nearesu")), "checksum"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "not one from qgrad"),
-        (lambda path: rewrite(path, format_version=lambda _: "2"), "Upgrade qgrad"),
+        (lambda path: rewrite(path, format_version=lambda _: "3"), "Upgrade qgrad"),
         (
             lambda path: rewrite(path, packed=lambda text: text.replace('"shape":[5,128]', '"shape":[5000000000,128]')),
             "corrupt",
