@@ -20,6 +20,8 @@ LONGEST_TILE = 4096
 DEEPEST_YAML = 50
 MOST_ALIASED = 100_000
 """The values that a YAML file's aliases may add."""
+MOST_INTERPOLATED = 20_000
+"""The values that a config's interpolations may add, counted at every use."""
 MOST_INCLUDED = 1000
 """The files that a config's `defaults` may bring in."""
 MOST_EXPANSION, ALWAYS_UNPACKED = 200, 2**30

@@ -14,12 +14,14 @@ import qgrad
 from qgrad import SettingError, limits, registry
 from qgrad.analysis import load_runs
 from qgrad.config import user_files
+from qgrad.config.interpolations import check_interpolations
 from qgrad.nn.products.recipes import Operand
 from qgrad.tasks.datasets.arrays import arrays
 from qgrad.tasks.readers.cifar_files import find_files
 from qgrad.tasks.readers.decoding import read_bytes
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(9))
+DOUBLING = "vars:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{vars.a{n}}}${{vars.a{n}}}\n" for n in range(40))
 DEEP = "[" * 100_000 + "]" * 100_000
 
 
@@ -89,8 +91,9 @@ def test_json(tmp_path, value, words):
         (ALIASES, "", "mine.yaml: Its aliases add"),
         ("defaults: [other]", ALIASES, "other.yaml: Its aliases add"),
         (f"vars: {DEEP}", "", "50 levels"),
+        (DOUBLING + "hydra: {job: {name: '${vars.a40}'}}", "", "mine.yaml: With vars.a13, its interpolations add"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_yaml(cli, tmp_path, monkeypatch, mine, other, words):
     monkeypatch.setattr(user_files, "MOST_INCLUDED", 3)
@@ -99,6 +102,38 @@ def test_yaml(cli, tmp_path, monkeypatch, mine, other, words):
         (tmp_path / f"experiment/{name}.yaml").write_text(f"# @package _global_\n{text}\n")
     run = cli("--config-dir", ".", "experiment=mine")
     assert (run.status, words in run.err) == (2, True), run.err
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda key: f"${{v.{key}}}-${{v[{key}]}}",
+        lambda key: f"${{.{key}}}${{..v.{key}}}",
+        lambda key: [f"${{v.{key}}}", {"b": f"${{...{key}}}"}],
+        lambda key: f"${{oc.select:v.{key},0}}" * 2,
+        lambda key: f"${{${{name}}.{key}}}" * 2,
+    ],
+)
+def test_interpolations_that_multiply(twice):
+    def config(levels):
+        return {"name": "v", "v": {"a0": "x"} | {f"a{n + 1}": twice(f"a{n}") for n in range(levels)}}
+
+    check_interpolations("mine", config(8))
+    with pytest.raises(SettingError, match=r"mine: With v\.a1\d.* more than 20,000 values"):
+        check_interpolations("mine", config(60))
+
+
+def test_interpolations_in_a_long_chain_and_within_the_limits():
+    with pytest.raises(SettingError, match="from a0 is too long"):
+        check_interpolations("mine", {f"a{n}": f"${{a{n + 1}}}" for n in range(2000)})
+    cases = {f"c{n}": dict.fromkeys("abcdefghij", 1) for n in range(100)}
+    uses = ["${cases.${case}}", r"\${cases}", "${now:%H:%M}", "${cycle}", "${absent.key}", "${oc.env:}"] * 50
+    check_interpolations("mine", {"cases": cases, "case": "c0", "cycle": "${cycle}", "uses": uses})
+
+
+def test_interpolations_on_the_command_line(cli):
+    run = cli("sites", "+vars.a0=x", *(f"+vars.a{n + 1}=${{vars.a{n}}}${{vars.a{n}}}" for n in range(30)))
+    assert (run.status, "The config: With vars.a13" in run.err) == (2, True), run.err
 
 
 def test_yaml_within_the_limits(cli, tmp_path):

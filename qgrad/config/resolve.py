@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from qgrad import registry
 from qgrad.codecs.names.building import codec, optional_codec
+from qgrad.config.interpolations import check_interpolations
 from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
@@ -42,7 +43,9 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
     """The config as plain data, with interpolations filled in and rules in their final order."""
     given = assignments(overrides)
     check_slots(given)
-    _check_vars(OmegaConf.to_container(config), given)
+    unresolved = OmegaConf.to_container(config)
+    check_interpolations("The config", unresolved)
+    _check_vars(unresolved, given)
     try:
         plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:

@@ -1,5 +1,6 @@
 """Reads the user's YAML files for Hydra, and checks `--config-dir` for what Hydra would pass over in silence."""
 
+import functools
 import io
 import itertools
 import re
@@ -17,6 +18,7 @@ from omegaconf import OmegaConf
 
 from qgrad import registry
 from qgrad.common.overrides import uninterpolated
+from qgrad.config.interpolations import check_interpolations
 from qgrad.errors import SettingError
 from qgrad.limits import DEEPEST_YAML, MOST_INCLUDED, check_yaml
 
@@ -35,8 +37,11 @@ class FileConfigSource(file_config_source.FileConfigSource):
         text = path.read_text(encoding="utf-8-sig")
         stream = io.StringIO(text)
         stream.name = str(path)  # for the parser's errors
-        is_record = path.name == "config.yaml" and path.with_name("run.json").exists()
-        config = OmegaConf.create(_literal(yaml.safe_load(stream))) if is_record else OmegaConf.load(stream)
+        if path.name == "config.yaml" and path.with_name("run.json").exists():
+            config = OmegaConf.create(_literal(_content(path) or yaml.safe_load(stream)))
+        else:
+            check_interpolations(path, _content(path))  # Hydra resolves some before the whole config is checked
+            config = OmegaConf.load(stream)
         header = self._get_header_dict(re.sub(r"(?m)^(%.*|---)", "", text))
         return ConfigResult(config=config, path=self.full_path(), provider=self.provider, header=header)
 
@@ -113,6 +118,12 @@ def _content(path: Path) -> dict:
         text = path.read_bytes()
     except OSError:
         return {}
+    return _parsed(path, text)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(path: Path, text: bytes) -> dict:
+    """A file is asked for by each that includes it, and again in each job of a sweep. Callers share the result."""
     check_yaml(path, text)
     with suppress(ValueError, yaml.YAMLError):  # Hydra will say what is wrong with it
         if isinstance(content := yaml.safe_load(text), dict):
