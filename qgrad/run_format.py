@@ -60,6 +60,26 @@ def _filled(node: Any, path: str) -> Any:
     return {name: _filled(child, f"{path}.{name}".lstrip(".")) for name, child in {**node, **lacking}.items()}
 
 
+# The values of `scale_rule` whose results have changed, and how. A run's record of such a codec has `revision: 2`.
+REVISED = {"two_level": "NVFP4's block scales, which stopped at 2^-6 in release 0.1.0 and now go down to 2^-9"}
+
+
+def revision_of(fields: Mapping[str, Any]) -> dict[str, int]:
+    """What a run's record of the codec with these fields needs to tell it from its namesake in an earlier release."""
+    return {"revision": 2} if str(fields.get("scale_rule")) in REVISED else {}
+
+
+def outdated(config: Mapping[str, Any]) -> set[str]:
+    """What has changed since in the codecs of the run with this config, whose keys are dotted."""
+    suffix = ".fields.scale_rule"
+    return {
+        REVISED[rule]
+        for key, rule in config.items()
+        if key.startswith("codecs.") and key.endswith(suffix) and str(rule) in REVISED
+        if config.get(f"{key.removesuffix(suffix)}.revision") != 2
+    }
+
+
 def with_order(config: Mapping[str, Any]) -> dict[str, Any]:
     """`config`, and under `order` the names whose first match wins: columns and W&B both forget a mapping's order."""
     order = {}

@@ -14,6 +14,7 @@ import pandas as pd
 from qgrad.analysis.columns import Names, check_columns, is_decisive, is_under, listed
 from qgrad.analysis.records import STATUSES
 from qgrad.errors import SettingError
+from qgrad.run_format import outdated
 
 _ABSENT = object()
 
@@ -71,6 +72,7 @@ def split(runs: pd.DataFrame, by: Names | None = None, over: Names = "seed") -> 
                 "of the runs, or, to pool them, add it to `over`."
             )
     groups = _without_repeats(runs, groups, [column for key in ("seed", *over) for column in _within(runs, key)])
+    _warn_of_revisions(runs, groups)
     firsts = runs.iloc[[rows[0] for rows in groups]]
     settings = {key: [values[rows[0]] for rows in groups] for key, values in named.items()}
     settings = _telling_settings(firsts, varying) if by is None else settings
@@ -119,11 +121,26 @@ def _without_repeats(runs: pd.DataFrame, groups: list[list[int]], seeds: list[st
         for rows in groups
     ]
     if dropped := sorted({at for rows in groups for at in rows} - {at for rows in kept for at in rows}):
-        places = ", ".join(runs["location"][at] for at in dropped[:3]) + f" and {len(dropped) - 3} more" * (
-            len(dropped) > 3
-        )
+        places = _places(runs, dropped)
         warnings.warn(f"A config and seed that ran more than once counts once. Left out: {places}.", stacklevel=4)
     return kept
+
+
+def _warn_of_revisions(runs: pd.DataFrame, groups: list[list[int]]) -> None:
+    """Equal configs do not make equal formats, where a release has corrected one."""
+    columns = {key: _cells(runs[key]) for key in runs if re.fullmatch(r"codecs\..*\.(scale_rule|revision)", key)}
+    changes = [outdated({key: cells[at] for key, cells in columns.items()}) for at in range(len(runs))]
+    older = [at for rows in groups if not all(changes[at] for at in rows) for at in rows if changes[at]]
+    if older:
+        warnings.warn(
+            f"Runs of different releases are pooled, though they differ in {' and '.join(sorted(changes[older[0]]))}. "
+            f"Leave out the older ones, or train them again: {_places(runs, older)}.",
+            stacklevel=4,
+        )
+
+
+def _places(runs: pd.DataFrame, rows: list[int]) -> str:
+    return ", ".join(runs["location"][at] for at in rows[:3]) + f" and {len(rows) - 3} more" * (len(rows) > 3)
 
 
 def _slots(runs: pd.DataFrame) -> dict[str, list[Any]]:

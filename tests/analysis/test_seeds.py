@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 
@@ -103,3 +104,20 @@ def test_bad_arguments_are_named(add_run):
     for wrong in (load_history(folder), folder):
         with pytest.raises(SettingError, match="the DataFrame of load_runs"):
             aggregate(wrong)
+
+
+def test_pooling_nvfp4_of_two_releases_is_warned_of(add_run, tmp_path):
+    def add(seed, rule="two_level", **revision):
+        add_run({"val/loss": 1.0}, seed=seed, saved=rule, codecs__saved={"fields": {"scale_rule": rule}, **revision})
+
+    for seed in (0, 1):
+        add(seed)
+        add(seed, "pow2_floor")
+    add(2, revision=2)
+    add(3, revision=2)
+    runs = load_runs(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        aggregate(runs[runs["seed"] < 2])
+        aggregate(runs.drop([0, 2]))
+    with pytest.warns(UserWarning, match=r"NVFP4's block scales.*again: \S+0, \S+2\.$"):
+        assert list(aggregate(runs)["finished"]) == [4, 2]

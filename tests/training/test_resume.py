@@ -262,3 +262,14 @@ def test_taking_only_the_weights(cli, stateful):
     assert outcome(second.folder)[2].items() < outcome(first.folder)[2].items()
     (first.folder / "model.pt").unlink()
     assert "has not finished" in cli("model=mlp", f"method.checkpoint={first.folder}").err
+
+
+@pytest.mark.parametrize("choice", ["quantizer=nvfp4", "policy=nvfp4_recipe"])
+def test_going_on_with_the_nvfp4_of_another_release_is_warned_of(cli, choice):
+    first = cli("model=mlp", choice, steps=1)
+    longer = ("model=mlp", choice, f"trainer.resume={first.folder}")
+    assert "another release" not in cli(*longer, steps=2).err
+    lines = (path := first.folder / "config.yaml").read_text().splitlines(keepends=True)
+    path.write_text("".join(line for line in lines if line.strip() != "revision: 2"))
+    run = cli(*longer, steps=2)
+    assert run.status == 0 and run.err.count("another release, and differs in NVFP4's block scales") == 1

@@ -10,6 +10,7 @@ from qgrad.codecs.names.building import optional_codec
 from qgrad.config.resolve import check_keys
 from qgrad.errors import SettingError, within
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer
+from qgrad.run_format import revision_of
 
 _DIRECTIONS = ("forward", "backward")
 _QUANTIZER_KEYS = [setting.name for setting in registry.settings_of(Quantizer)]
@@ -75,7 +76,8 @@ class Slots:
             node = self.record
             for part in setting.split("."):
                 node = node.setdefault(part, {})
-            node.update(name=str(codec), bits=codec.bits_per_value, fields=codec.fields())
+            fields = codec.fields()
+            node.update(name=str(codec), bits=codec.bits_per_value, fields=fields, **revision_of(fields))
         return codec
 
     def quantizer(self, setting: str, value: Any, role: str) -> Quantizer | None:

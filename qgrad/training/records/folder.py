@@ -19,7 +19,7 @@ from qgrad.common.overrides import path_override
 from qgrad.errors import SettingError, within
 from qgrad.kernels.backends import backend
 from qgrad.limits import check_yaml
-from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, with_defaults
+from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, outdated, with_defaults
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import card_name
 from qgrad.training.records.checkpoints import checkpoints_in, progress_in
@@ -102,6 +102,12 @@ class FolderLogger(Logger):
             )
         if files:
             _check_machine(_read(source / "run.json"), device)
+            for change in outdated(dict(_flattened(_read(source / "config.yaml")))):
+                warnings.warn(
+                    f"The run began under another release, and differs in {change}. It goes on with the new ones. "
+                    "For one format throughout, train it again in a new folder.",
+                    stacklevel=1,
+                )
 
         for draft in folder.glob(".*.tmp"):  # a killed process leaves them
             draft.unlink()
