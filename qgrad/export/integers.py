@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qgrad.codecs import Packed
+from qgrad.codecs import Codec, Packed
+from qgrad.codecs.wrappers.matrices import Filters, Stacked
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
 from qgrad.export.stored_weights import Weights, storages, warn_of_computed_weights
@@ -24,14 +25,14 @@ def export_integers(
     For a parameter NAME there are NAME.codes, NAME.scale and NAME.zero_point, and its value is
     (codes - zero_point) * scale. The last two broadcast. Tensors without a codec come under their own names.
     """
-    stored = storages(model, weights)
+    stored = storages(model, weights, takes_operand=_has_integer_codes)
     warn_of_computed_weights(model)
     arrays: dict[str, Any] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor in stored:
             arrays |= {
                 f"{name}.{part}": x.cpu().numpy()
-                for part, x in _integers(name, stored[tensor].encode(name, tensor), tensor).items()
+                for part, x in _integers(name, stored[tensor].encode(name, tensor), tensor.shape).items()
             }
         else:
             arrays[name] = (
@@ -47,23 +48,30 @@ def export_integers(
     return arrays
 
 
-def _integers(name: str, packed: Packed, parameter: Tensor) -> dict[str, Tensor]:
+def _has_integer_codes(codec: Codec) -> bool:
+    return _has_integer_codes(codec.codec) if isinstance(codec, Stacked | Filters) else codec.has_integer_codes
+
+
+def _integers(name: str, packed: Packed, shape: tuple[int, ...]) -> dict[str, Tensor]:
     codec: Any = packed.codec
-    if not codec.has_integer_codes:
+    if not _has_integer_codes(codec):
         raise SettingError(f"{name} is in {codec}. Only fixed point and integers have integer codes.")
     if packed.invalid:
         raise ValueError(f"{name} is not finite, so it has no integer codes.")
+    if isinstance(codec, Stacked | Filters):
+        each = [_integers(name, part, part.shape) for part in codec.parts(packed)]
+        return {key: codec.whole([own[key].expand_as(own["codes"]) for own in each], shape) for key in each[0]}
     element: Any = codec.element()
     grouping = codec.grouping_of(packed.shape, packed.axis)
     codes, scales, zero_points = dispatch.read_integers(packed.data, element, grouping, packed.shape)
-    codes, groups = codes.reshape(parameter.shape), groups_in(packed.shape, grouping)
+    codes, groups = codes.reshape(shape), groups_in(packed.shape, grouping)
     scale, zero = torch.tensor(2.0**-element.frac_bits, dtype=torch.float32), torch.tensor(0)
     if groups is not None and scales is not None:
         if codec.grouping == "channel" and groups.total > 1:
             along = [-1 if axis == (packed.axis or 0) % codes.dim() else 1 for axis in range(codes.dim())]
             spread = lambda x: x.view(along)  # noqa: E731
         else:
-            spread = lambda x: groups.spread(x, parameter.shape)  # noqa: E731
+            spread = lambda x: groups.spread(x, shape)  # noqa: E731
         scale = scale * spread(scales)
         zero = zero if zero_points is None else spread(zero_points)
     width = element.bits + (not element.signed)  # signed throughout, so that codes - zero_point cannot wrap

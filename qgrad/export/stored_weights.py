@@ -1,6 +1,7 @@
 """Which codec each of a model's parameters is stored in, and its packed form."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,8 +56,14 @@ class Storage:
         return packed
 
 
-def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
-    """The storage of each parameter that has one: its site's codec, or else that of `weights`."""
+def storages(
+    model: nn.Module, weights: Weights, takes_operand: Callable[[Codec], bool] = lambda codec: True
+) -> dict[Tensor, Storage]:
+    """The storage of each parameter that has one: its site's codec, or else that of `weights`.
+
+    Args:
+        takes_operand: Whether a weight may be stored in this codec of a recipe's forward matmul.
+    """
     read_as: dict[Tensor, list[Storage | None]] = {}
     for layer in layers_of(model):
         module: Any = layer.module
@@ -69,6 +76,7 @@ def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
                 storage = Storage(Coding(quantizer.forward_codec, axis), quantizer.codec_in_force())
             elif MATMULS in quantizers and module.parameter_roles(module).get(name) == "weight":
                 storage = _as_the_matmul_reads(module, parameter)
+                storage = storage if storage is not None and takes_operand(storage.coding.codec) else None
             read_as.setdefault(parameter, []).append(storage)
     if isinstance(weights, Optimizer):
         if not isinstance(weights, QuantizedOptimizer):

@@ -186,3 +186,35 @@ def test_integer_export(tmp_path, name, dtype, axis):
 def test_only_integer_formats_export():
     with pytest.raises(qgrad.SettingError, match=r"0\.weight is in e4m3"):
         qgrad.export_integers(net(0, Rule(weight="e4m3")))
+
+
+def exported(arrays, name):
+    return torch.from_numpy((arrays[f"{name}.codes"] - arrays[f"{name}.zero_point"]) * arrays[f"{name}.scale"]).float()
+
+
+def test_a_recipe_without_integer_codes_leaves_the_export_to_the_optimizers_codec():
+    model = net(0, Rule(types=["Linear", "Conv1d"], matmuls="mxfp8"))
+    assert np.array_equal(qgrad.export_integers(model)["3.weight"], model[3].weight.detach().numpy())
+    arrays = qgrad.export_integers(model, weights="q2.6")
+    for at in (0, 3):
+        assert_same(exported(arrays, f"{at}.weight"), (model[at].weight.detach() * 64).round() / 64 + 0.0)
+
+
+def test_integer_export_of_a_recipes_filters():
+    model = net(0, Rule(types="Conv1d", matmuls={"output": [None, "uint4@4"]}))
+    expected = qgrad.codec("uint4@4")(model[0].weight.detach().flatten(1), axis=1).view(64, 3, 3)
+    assert torch.equal(exported(qgrad.export_integers(model), "0.weight"), expected)
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.parametrize(("name", "axis"), [("int4@channel", 0), ("uint4@4", 1), ("int8@tensor", None)])
+def test_integer_export_of_stacked_experts(layout, name, axis):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = nn.Parameter(torch.randn(3, 6, 10))
+
+    model = qgrad.quantize_model(Experts(), Rule(parameters={"stack": name}, stacked=layout))
+    found, stack = exported(qgrad.export_integers(model), "stack"), model.stack.detach()
+    for own, matrix in zip(*((x.mT if layout == "in_out" else x) for x in (found, stack)), strict=True):
+        assert torch.equal(own, qgrad.codec(name)(matrix.contiguous(), axis=axis))

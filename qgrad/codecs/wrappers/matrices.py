@@ -61,15 +61,21 @@ class Stacked(Codec):
         return torch.cat([lengths, *(part.data for part in parts)]), invalid
 
     def unpack(self, packed: Packed) -> Tensor:
+        return self.whole([part.decode() for part in self.parts(packed)], packed.shape)
+
+    def whole(self, parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The stack, from a tensor for each of its `parts`."""
+        return self._joined(parts)
+
+    def parts(self, packed: Packed) -> list[Packed]:
+        """Each matrix, in the inner codec."""
         count, *shape = packed.shape
         packed.expect(header := count * _LENGTH_BYTES, or_more=True)
         lengths = packed.data[:header].clone().view(torch.int64).tolist()
         packed.expect(header + sum(map(abs, lengths)))
         own = tuple(shape[::-1] if self.layout == "in_out" else shape)
         parts = packed.data[header:].split(lengths)
-        return self._joined(
-            [Packed(self.codec, data.clone(), own, packed.dtype, self._axis).decode() for data in parts]
-        )
+        return [Packed(self.codec, data.clone(), own, packed.dtype, self._axis) for data in parts]
 
     def rounding_to_nearest(self) -> Codec:
         return replace(self, codec=self.codec.rounding_to_nearest())
@@ -127,8 +133,16 @@ class Filters(Codec):
         return self.codec.pack(self._rows(x), key, -1)
 
     def unpack(self, packed: Packed) -> Tensor:
+        return self.whole([self.codec.unpack(part) for part in self.parts(packed)], packed.shape)
+
+    def whole(self, parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The weight, from a tensor for its one part."""
+        return parts[0].reshape(shape)
+
+    def parts(self, packed: Packed) -> list[Packed]:
+        """The rows, in the inner codec."""
         shape = tuple(self._rows(torch.empty(packed.shape, device="meta")).shape)
-        return self.codec.unpack(replace(packed, codec=self.codec, shape=shape, axis=-1)).reshape(packed.shape)
+        return [replace(packed, codec=self.codec, shape=shape, axis=-1)]
 
     def fields(self) -> dict[str, Any]:
         return self.codec.fields() | {"filter_groups": self.groups}
