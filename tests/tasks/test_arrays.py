@@ -1,4 +1,5 @@
 import re
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -159,3 +160,17 @@ def test_a_signal_is_classified_and_a_line_is_fitted(cli, tmp_path):
     summary = cli(*job, "trainer.batch_size=8", "optimizer.lr=0.02", steps=150).summary()
     assert 0.01 < summary["test/rmse"] < 100
     assert summary["test/pearson"] > 0.999
+
+
+def test_npz_labels_in_bytes_with_slips_and_beside_other_files(tmp_path):
+    path, x = tmp_path / "rows.npz", np.arange(40.0) % 7
+    np.savez(path, x=x, y=np.array(["Zoë".encode(), b"Ann"] * 20))
+    assert arrays(str(path), "y").classes == ("Ann", "Zoë")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("README.txt", "Measured by hand.")
+    with pytest.raises(SettingError, match=r"'README\.txt', which is no array"):
+        arrays(str(path), "y")
+    assert arrays(str(path), "y", features=["x"]).classes == ("Ann", "Zoë")
+    np.savez(path, x=x, y=np.array(["cat", "cat ", "dog", np.nan] * 10, object).astype(str))
+    with pytest.warns(UserWarning, match="its own: 'cat', 'cat ', 'nan'. Correct"):
+        arrays(str(path), "y")

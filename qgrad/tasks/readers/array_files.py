@@ -3,6 +3,7 @@
 import warnings
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,6 +105,9 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
         raise SettingError(f"{path} cannot be read as an .npz file. {hint} with numpy.savez.") from None
     are_features = set(features)
     for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise SettingError(f"{path} holds '{name}', which is no array. Choose with data.features=[A,B,...].")
+    for name, array in arrays.items():
         place = f"{path}, array '{name}'"
         if not array.size or not array.ndim or len(array) != len(np.atleast_1d(arrays[roles.target])):
             raise SettingError(
@@ -128,7 +132,7 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
         targets, classes = _classes(f"{path}, array '{roles.target}'", targets)
     groups, times = (None if name is None else column(name) for name in (roles.group, roles.time))
     if times is not None and times.dtype.kind in "US":
-        cells = Column(path, str(roles.time), times.astype(str).tolist(), range(1, len(times) + 1))
+        cells = Column(path, str(roles.time), _as_text(times), range(1, len(times) + 1))
         times = read_times(cells, None, "point", None)
     groups, times = (None if values is None else ranks_of(values) for values in (groups, times))
     return Rows(_joined(path, [arrays[name] for name in features]), targets, classes, groups, times)
@@ -144,7 +148,27 @@ def _classes(place: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...
         labels = labels.astype(np.int64)
     names, indices = np.unique(labels, return_inverse=True)
     check_classes(place, len(names), len(labels))
-    return indices.astype(np.int64), tuple(names.astype(str).tolist())
+    classes = _as_text(names)
+    _warn_of_slips(place, classes)
+    return indices.astype(np.int64), tuple(classes)
+
+
+def _as_text(array: np.ndarray) -> list[str]:
+    """NumPy takes bytes for ASCII, where HDF5 files and the like hold UTF-8."""
+    return (
+        np.char.decode(array, "utf-8", "backslashreplace") if array.dtype.kind == "S" else array.astype(str)
+    ).tolist()
+
+
+def _warn_of_slips(place: str, classes: Sequence[str]) -> None:
+    """`astype(str)` turns a missing label into a word, and keeps the spaces around one."""
+    counts = Counter(map(tidy, classes))
+    if odd := [name for name in classes if counts[tidy(name)] > 1 or tidy(name) in ("", "nan", "<NA>")]:
+        warnings.warn(
+            f"{place} has labels that are missing or differ only in spaces, and each is a class of its own: "
+            f"{', '.join(map(repr, odd[:6]))}. Correct them, or remove those rows.",
+            stacklevel=1,
+        )
 
 
 def _joined(path: Path, arrays: Sequence[np.ndarray]) -> np.ndarray:
