@@ -51,6 +51,15 @@ def test_zeroed_bytes_in_a_checkpoint(cli, name):
     assert (refused.status, f"{name} is damaged" in refused.err) == (2, True)
 
 
+def test_a_tensor_that_the_index_calls_a_folder(tmp_path):
+    save_model(model := nn.Linear(16, 16), path := tmp_path / "model.pt")
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"PK\1\2", 0, content.rindex(b"/data/0")) + 38] ^= 0x10
+    path.write_bytes(content)
+    with pytest.raises(qgrad.SettingError, match="is damaged"):
+        load_model(model, path)
+
+
 def test_zeroed_bytes_in_a_model(tmp_path):
     save_model(model := nn.Linear(16, 16), path := tmp_path / "model.pt")
     zero_some_bytes(path)

@@ -15,6 +15,7 @@ _DAMAGE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, struct.error),
     *(RuntimeError, EOFError, LookupError, OSError, ValueError),
 )
+_FOLDER = 0x10  # the attribute in a zip's index
 
 
 def save(content: dict[str, Any], path: Path) -> None:
@@ -45,5 +46,7 @@ def _is_intact(path: Path) -> bool:
         if file.read(2) != b"PK":  # torch's older format has none
             return True
         with zipfile.ZipFile(file) as archive:
+            if any(member.external_attr & _FOLDER for member in archive.infolist() if member.file_size):
+                return False  # torch would skip it, and leave its tensor uninitialized
             # They are all zero after torch.serialization.set_crc32_options(False).
             return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
