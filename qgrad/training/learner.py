@@ -149,6 +149,12 @@ class Learner:
             total += read[number] * share
         return total
 
+    def switch(self, training: bool) -> None:
+        """Set the mode of a schedule-free optimizer, which steps at one point and is judged at another."""
+        optimizer: Any = self.phase.optimizer
+        if all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval")):
+            (optimizer.train if training else optimizer.eval)()
+
     def _backward(self, batch: Batch, weight: float, is_measured: bool) -> Tensor:
         (inputs, targets), phase = batch, self.phase
         with compress_saved(phase.saved) if phase.saved is not None or is_measured else nullcontext() as saved:
@@ -168,7 +174,10 @@ class Learner:
         scale, limit = 1.0 if self._scaler is None else self._scaler.scale, self._settings.clip_norm
         parameters = [parameter for parameter in self.phase.model.parameters() if parameter.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in parameters]
-        norm = nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]) / scale
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        # Under a loss scale, the norm of finite float16 gradients overflows, and clipping would zero them all.
+        values = [torch.linalg.vector_norm(x, dtype=torch.float32) if x.dtype.itemsize < 4 else x for x in values]
+        norm = nn.utils.get_total_norm(values) / scale
         if limit is not None:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         return norm

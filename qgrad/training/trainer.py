@@ -70,6 +70,7 @@ class Trainer:
         if state := ranks.on_first(lambda: load_checkpoint(path) if path is not None and path.exists() else None):
             self._restore(learner, state, steps)
         del state
+        learner.switch(training=True)
         signals, saved_at, settings = HeldSignals(), time.monotonic(), self.settings
         hidden = True if ranks.index() else None
         bar = tqdm(total=steps, initial=learner.steps, unit="step", leave=False, dynamic_ncols=True, disable=hidden)
@@ -87,6 +88,7 @@ class Trainer:
                     saved_at = time.monotonic()
                 if any(pending):
                     signals.deliver(int(max(pending)))
+        learner.switch(training=False)  # after the last checkpoint, from which the run may go on
         return learner
 
     def _batches_of(self, epoch: int) -> list[Tensor]:
@@ -159,7 +161,9 @@ class Trainer:
         scores = {"train/loss": sum(self._losses) / len(self._losses)} if self._losses else {}
         state = learner.figures()
         if validates and is_finite:
+            learner.switch(training=False)
             scores |= self.evaluate(learner.phase.model, "val")
+            learner.switch(training=True)
             learner.phase.model.train()
         self._losses.clear()
         for logger in self.loggers:
