@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qgrad.codecs import Codec, Packed
-from qgrad.codecs.wrappers.matrices import Filters, Stacked
+from qgrad.codecs import Packed
+from qgrad.codecs.wrappers.matrices import read_by_part
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
 from qgrad.export.stored_weights import Weights, storages, warn_of_computed_weights
@@ -25,7 +25,7 @@ def export_integers(
     For a parameter NAME there are NAME.codes, NAME.scale and NAME.zero_point, and its value is
     (codes - zero_point) * scale. The last two broadcast. Tensors without a codec come under their own names.
     """
-    stored = storages(model, weights, takes_operand=_has_integer_codes)
+    stored = storages(model, weights, takes_operand=lambda codec: codec.has_integer_codes)
     warn_of_computed_weights(model)
     arrays: dict[str, Any] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -48,19 +48,14 @@ def export_integers(
     return arrays
 
 
-def _has_integer_codes(codec: Codec) -> bool:
-    return _has_integer_codes(codec.codec) if isinstance(codec, Stacked | Filters) else codec.has_integer_codes
-
-
 def _integers(name: str, packed: Packed, shape: tuple[int, ...]) -> dict[str, Tensor]:
     codec: Any = packed.codec
-    if not _has_integer_codes(codec):
+    if not codec.has_integer_codes:
         raise SettingError(f"{name} is in {codec}. Only fixed point and integers have integer codes.")
     if packed.invalid:
         raise ValueError(f"{name} is not finite, so it has no integer codes.")
-    if isinstance(codec, Stacked | Filters):
-        each = [_integers(name, part, part.shape) for part in codec.parts(packed)]
-        return {key: codec.whole([own[key].expand_as(own["codes"]) for own in each], shape) for key in each[0]}
+    if (by_part := read_by_part(packed, lambda part: _integers(name, part, part.shape))) is not None:
+        return by_part
     element: Any = codec.element()
     grouping = codec.grouping_of(packed.shape, packed.axis)
     codes, scales, zero_points = dispatch.read_integers(packed.data, element, grouping, packed.shape)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import warnings
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -18,7 +19,7 @@ from qgrad import registry
 from qgrad.codecs import Packed
 from qgrad.codecs.already_coded import Ledger
 from qgrad.codecs.coding import Coding
-from qgrad.codecs.serialization import packed_from, record_of, version_for
+from qgrad.codecs.serialization import packed_from, plain_fields, record_of, version_for
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
 from qgrad.export.stored_weights import (
@@ -46,16 +47,23 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
     warn_of_other_readers(model, stored)
     if not stored:
         raise SettingError("No parameter has a codec. Quantize the model, or name the optimizer's with weights=.")
-    contents, records = {}, {}
+    contents, records, moving = {}, {}, []
     codecs: dict[str, Any] = {}
     for name, tensor in tensors.items():
         if tensor in stored:
             packed = stored[tensor].encode(name, tensor)
+            moving += [name] * stored[tensor].moves_again(tensor, packed)
             record, codec_name = record_of(packed), str(packed.codec)
             while codecs.setdefault(codec_name, record["codec"]) != record["codec"]:
                 codec_name += "'"  # two that print alike
             records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
         contents[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if moving:
+        warnings.warn(
+            "A recipe's matmul codes a loaded weight again, which moves these, so the loaded model will compute "
+            f"otherwise: {', '.join(moving[:3])}{', and more' * (len(moving) > 3)}. To keep them, save the state_dict.",
+            stacklevel=2,
+        )
     layout = {"codecs": codecs, "packed": records, "aliases": aliases}
     # The lowest that will do, so that an older qgrad still opens what it can read.
     metadata = {"format": FORMAT, "format_version": str(max(map(version_for, codecs.values()), default=1))}
@@ -116,7 +124,9 @@ def _packed(record: dict[str, Any], codecs: dict[str, Any], data: Tensor, known:
     if record["shape"] not in (record["tensor_shape"], [torch.Size(record["tensor_shape"]).numel()]):
         raise KeyError("shape")
     fields = codecs[record["codec"]]
-    if fields["kind"] not in registry.names("codec") and not any(str(code) == record["codec"] for code in known):
+    # A convolution's filters add a field to those of the layer's codec, and words to its name.
+    is_known = any(str(code) == record["codec"] or plain_fields(code).items() <= fields.items() for code in known)
+    if fields["kind"] not in registry.names("codec") and not is_known:
         raise SettingError(f"The file's codec {record['codec']} is not registered. Import the code that defines it.")
     return packed_from(record | {"codec": fields}, data, known)
 
@@ -130,7 +140,7 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is a safetensors file, but not one from qgrad.save_packed.")
-            if metadata.get("format_version") not in map(str, range(1, FORMAT_VERSION + 1)):
+            if metadata.get("format_version") not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
                 raise ValueError(
                     f"{path} has format version {metadata.get('format_version')}, and this qgrad reads up to "
                     f"version {FORMAT_VERSION}. Upgrade qgrad."

@@ -35,11 +35,13 @@ class Storage:
         coding: As the site or the user names it.
         in_force: Its codec, with an observer's range if there is one.
         already_coded: What is known of the values that the parameter holds.
+        is_operand: Whether a recipe's matmul reads it, which codes a loaded weight again.
     """
 
     coding: Coding
     in_force: Codec
     already_coded: AlreadyCoded | None = field(default=None, compare=False)
+    is_operand: bool = field(default=False, compare=False)
 
     def nbytes(self, parameter: Tensor) -> int | Tensor:
         """The size of the packed form; a tensor if it depends on the data."""
@@ -54,6 +56,19 @@ class Storage:
         if on_grid and not torch.allclose(packed.decode(), self.coding.values(x), rtol=1e-5, atol=0, equal_nan=True):
             warnings.warn(f"{codec} takes new statistics each time, so packing moves {name} slightly.", stacklevel=2)
         return packed
+
+    def moves_again(self, parameter: Tensor, packed: Packed) -> bool:
+        """Whether the layer computes with other values once it has loaded `packed`, beyond the last bits."""
+        if not self.is_operand:
+            return False
+
+        def as_read(x: Tensor, codec: Codec) -> Tensor:
+            wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))  # as a matmul codes its operands
+            return replace(Coding(codec, self.coding.axis).encode(wide, 0), codec=self.coding.codec).decode()
+
+        before = as_read(parameter, self.in_force)
+        after = as_read(packed.decode().view_as(parameter), self.in_force.rounding_to_nearest())
+        return bool((after - before).norm() > 1e-5 * before.norm())
 
 
 def storages(
@@ -100,9 +115,9 @@ def _as_the_matmul_reads(layer: Any, weight: Tensor) -> Storage | None:
     if in_force is None:
         return None
     if weight.dim() > 2 and in_force is codec and codec.grouping != "channel":
-        return Storage(Coding(Filters(codec, layer.groups)), Filters(codec, layer.groups))
+        return Storage(Coding(Filters(codec, layer.groups)), Filters(codec, layer.groups), is_operand=True)
     axis = layer.weight_axes(weight)[codec.grouping == "channel"]
-    return Storage(Coding(codec, axis), in_force) if codec.takes_an_axis or axis == 1 else None
+    return Storage(Coding(codec, axis), in_force, is_operand=True) if codec.takes_an_axis or axis == 1 else None
 
 
 def warn_of_other_readers(model: nn.Module, stored: dict[Tensor, Storage]) -> None:

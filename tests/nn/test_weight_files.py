@@ -218,3 +218,25 @@ def test_integer_export_of_stacked_experts(layout, name, axis):
     found, stack = exported(qgrad.export_integers(model), "stack"), model.stack.detach()
     for own, matrix in zip(*((x.mT if layout == "in_out" else x) for x in (found, stack)), strict=True):
         assert torch.equal(own, qgrad.codec(name)(matrix.contiguous(), axis=axis))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "moves"),
+    [
+        ("s2fp8", torch.float32, True),
+        ("uint4@16", torch.bfloat16, True),
+        ("sign", torch.bfloat16, True),
+        ("uint4@16", torch.float32, False),
+        ("nvfp4", torch.bfloat16, False),
+        (torch.round, torch.bfloat16, False),
+        ("int4@channel", torch.bfloat16, False),
+    ],
+)
+def test_a_weight_that_a_recipe_would_move_again_is_warned_of(path, recwarn, name, dtype, moves):
+    model, fresh = (
+        net(seed, Rule(types=["Linear", "Conv1d"], matmuls={"output": [None, name]})).to(dtype) for seed in (0, 1)
+    )
+    qgrad.save_packed(model, path)
+    qgrad.load_packed(fresh, path)
+    assert any("codes a loaded weight again" in str(warning.message) for warning in recwarn) == moves
+    assert torch.allclose(fresh(X.to(dtype)), model(X.to(dtype)), rtol=0, atol=1e-5) != moves

@@ -1,5 +1,6 @@
 """Codecs for a weight that holds several matrices, or one in another shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,6 +99,7 @@ def _as_the_inner_codec(name: str) -> property:
 for _name in (
     *("idempotent", "keeps_sign", "bits_per_value", "can_pack", "may_draw_random_bits", "has_fixed_range"),
     *("overflows_to_infinity", "significant_bits", "tells_clipped", "has_spacing", "is_differentiable"),
+    "has_integer_codes",
 ):
     setattr(Stacked, _name, _as_the_inner_codec(_name))
 
@@ -144,8 +146,20 @@ class Filters(Codec):
         shape = tuple(self._rows(torch.empty(packed.shape, device="meta")).shape)
         return [replace(packed, codec=self.codec, shape=shape, axis=-1)]
 
+    @property
+    def has_integer_codes(self) -> bool:
+        return self.codec.has_integer_codes
+
     def fields(self) -> dict[str, Any]:
         return self.codec.fields() | {"filter_groups": self.groups}
 
     def __str__(self) -> str:
         return f"{self.codec} over {self.groups} groups of filters"
+
+
+def read_by_part(packed: Packed, read: Callable[[Packed], dict[str, Tensor]]) -> dict[str, Tensor] | None:
+    """What `read` finds in each part, spread over the weight's own shape. None if `packed` has no parts."""
+    if not isinstance(codec := packed.codec, Stacked | Filters):
+        return None
+    each = [{key: x.expand(part.shape) for key, x in read(part).items()} for part in codec.parts(packed)]
+    return {key: codec.whole([own[key] for own in each], packed.shape) for key in each[0]}
