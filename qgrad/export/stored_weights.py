@@ -1,6 +1,7 @@
 """Which codec each of a model's parameters is stored in, and its packed form."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,11 +35,13 @@ class Storage:
         coding: As the site or the user names it.
         in_force: Its codec, with an observer's range if there is one.
         already_coded: What is known of the values that the parameter holds.
+        is_operand: Whether a recipe's matmul reads it, which codes a loaded weight again.
     """
 
     coding: Coding
     in_force: Codec
     already_coded: AlreadyCoded | None = field(default=None, compare=False)
+    is_operand: bool = field(default=False, compare=False)
 
     def nbytes(self, parameter: Tensor) -> int | Tensor:
         """The size of the packed form; a tensor if it depends on the data."""
@@ -54,9 +57,28 @@ class Storage:
             warnings.warn(f"{codec} takes new statistics each time, so packing moves {name} slightly.", stacklevel=2)
         return packed
 
+    def moves_again(self, parameter: Tensor, packed: Packed) -> bool:
+        """Whether the layer computes with other values once it has loaded `packed`, beyond the last bits."""
+        if not self.is_operand:
+            return False
 
-def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
-    """The storage of each parameter that has one: its site's codec, or else that of `weights`."""
+        def as_read(x: Tensor, codec: Codec) -> Tensor:
+            wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))  # as a matmul codes its operands
+            return replace(Coding(codec, self.coding.axis).encode(wide, 0), codec=self.coding.codec).decode()
+
+        before = as_read(parameter, self.in_force)
+        after = as_read(packed.decode().view_as(parameter), self.in_force.rounding_to_nearest())
+        return bool((after - before).norm() > 1e-5 * before.norm())
+
+
+def storages(
+    model: nn.Module, weights: Weights, takes_operand: Callable[[Codec], bool] = lambda codec: True
+) -> dict[Tensor, Storage]:
+    """The storage of each parameter that has one: its site's codec, or else that of `weights`.
+
+    Args:
+        takes_operand: Whether a weight may be stored in this codec of a recipe's forward matmul.
+    """
     read_as: dict[Tensor, list[Storage | None]] = {}
     for layer in layers_of(model):
         module: Any = layer.module
@@ -69,6 +91,7 @@ def storages(model: nn.Module, weights: Weights) -> dict[Tensor, Storage]:
                 storage = Storage(Coding(quantizer.forward_codec, axis), quantizer.codec_in_force())
             elif MATMULS in quantizers and module.parameter_roles(module).get(name) == "weight":
                 storage = _as_the_matmul_reads(module, parameter)
+                storage = storage if storage is not None and takes_operand(storage.coding.codec) else None
             read_as.setdefault(parameter, []).append(storage)
     if isinstance(weights, Optimizer):
         if not isinstance(weights, QuantizedOptimizer):
@@ -92,9 +115,9 @@ def _as_the_matmul_reads(layer: Any, weight: Tensor) -> Storage | None:
     if in_force is None:
         return None
     if weight.dim() > 2 and in_force is codec and codec.grouping != "channel":
-        return Storage(Coding(Filters(codec, layer.groups)), Filters(codec, layer.groups))
+        return Storage(Coding(Filters(codec, layer.groups)), Filters(codec, layer.groups), is_operand=True)
     axis = layer.weight_axes(weight)[codec.grouping == "channel"]
-    return Storage(Coding(codec, axis), in_force) if codec.takes_an_axis or axis == 1 else None
+    return Storage(Coding(codec, axis), in_force, is_operand=True) if codec.takes_an_axis or axis == 1 else None
 
 
 def warn_of_other_readers(model: nn.Module, stored: dict[Tensor, Storage]) -> None:

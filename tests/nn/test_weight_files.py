@@ -71,6 +71,36 @@ def test_weights_that_only_the_optimizer_rounded(path, name, by_optimizer):
         assert (file.metadata()["format_version"], list(json.loads(file.metadata()["codecs"]))) == ("1", [name])
 
 
+@pytest.mark.parametrize(
+    ("rule", "version"),
+    [
+        (Rule(weight="nvfp4"), "2"),
+        (Rule(weight="mxfp4", bias="int4@8:twolevel"), "2"),
+        (Rule(weight="nvfp4:torchao"), "2"),
+        (Rule(types="Linear", matmuls="mxfp4"), "2"),
+        (Rule(weight="mxfp4", output="nvfp4"), "1"),
+    ],
+    ids=range(5),
+)
+def test_a_file_has_the_lowest_version_that_reads_it_rightly(path, rule, version):
+    model, fresh = net(0, rule), net(1, rule)
+    model[3].weight.data[0, 0] = 1e4  # the other blocks' scales become subnormal
+    qgrad.save_packed(model, path)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata()["format_version"] == version
+    qgrad.load_packed(fresh, path)
+    assert_same(fresh(X), model(X))
+
+
+def test_nvfp4_in_version_1_is_read(path):
+    model, fresh = net(0, Rule(weight="nvfp4:torchao")), net(1, Rule(weight="nvfp4"))
+    model[3].weight.data[0, 0] = 1e4
+    qgrad.save_packed(model, path)
+    rewrite(path, format_version=lambda _: "1", codecs=lambda text: text.replace("two_level_normal", "two_level"))
+    qgrad.load_packed(fresh, path)
+    assert_same(fresh(X), model(X))
+
+
 def rewrite(path, **changes):
     """A file with other metadata, and a checksum to match."""
     with safetensors.safe_open(path, "pt") as file:
@@ -90,7 +120,7 @@ def rewrite(path, **changes):
         (lambda path: path.write_bytes(path.read_bytes().replace(b"nearest", b"nearesu")), "checksum"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "not one from qgrad"),
-        (lambda path: rewrite(path, format_version=lambda _: "2"), "Upgrade qgrad"),
+        (lambda path: rewrite(path, format_version=lambda _: "3"), "Upgrade qgrad"),
         (
             lambda path: rewrite(path, packed=lambda text: text.replace('"shape":[5,128]', '"shape":[5000000000,128]')),
             "corrupt",
@@ -156,3 +186,57 @@ def test_integer_export(tmp_path, name, dtype, axis):
 def test_only_integer_formats_export():
     with pytest.raises(qgrad.SettingError, match=r"0\.weight is in e4m3"):
         qgrad.export_integers(net(0, Rule(weight="e4m3")))
+
+
+def exported(arrays, name):
+    return torch.from_numpy((arrays[f"{name}.codes"] - arrays[f"{name}.zero_point"]) * arrays[f"{name}.scale"]).float()
+
+
+def test_a_recipe_without_integer_codes_leaves_the_export_to_the_optimizers_codec():
+    model = net(0, Rule(types=["Linear", "Conv1d"], matmuls="mxfp8"))
+    assert np.array_equal(qgrad.export_integers(model)["3.weight"], model[3].weight.detach().numpy())
+    arrays = qgrad.export_integers(model, weights="q2.6")
+    for at in (0, 3):
+        assert_same(exported(arrays, f"{at}.weight"), (model[at].weight.detach() * 64).round() / 64 + 0.0)
+
+
+def test_integer_export_of_a_recipes_filters():
+    model = net(0, Rule(types="Conv1d", matmuls={"output": [None, "uint4@4"]}))
+    expected = qgrad.codec("uint4@4")(model[0].weight.detach().flatten(1), axis=1).view(64, 3, 3)
+    assert torch.equal(exported(qgrad.export_integers(model), "0.weight"), expected)
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.parametrize(("name", "axis"), [("int4@channel", 0), ("uint4@4", 1), ("int8@tensor", None)])
+def test_integer_export_of_stacked_experts(layout, name, axis):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = nn.Parameter(torch.randn(3, 6, 10))
+
+    model = qgrad.quantize_model(Experts(), Rule(parameters={"stack": name}, stacked=layout))
+    found, stack = exported(qgrad.export_integers(model), "stack"), model.stack.detach()
+    for own, matrix in zip(*((x.mT if layout == "in_out" else x) for x in (found, stack)), strict=True):
+        assert torch.equal(own, qgrad.codec(name)(matrix.contiguous(), axis=axis))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "moves"),
+    [
+        ("s2fp8", torch.float32, True),
+        ("uint4@16", torch.bfloat16, True),
+        ("sign", torch.bfloat16, True),
+        ("uint4@16", torch.float32, False),
+        ("nvfp4", torch.bfloat16, False),
+        (torch.round, torch.bfloat16, False),
+        ("int4@channel", torch.bfloat16, False),
+    ],
+)
+def test_a_weight_that_a_recipe_would_move_again_is_warned_of(path, recwarn, name, dtype, moves):
+    model, fresh = (
+        net(seed, Rule(types=["Linear", "Conv1d"], matmuls={"output": [None, name]})).to(dtype) for seed in (0, 1)
+    )
+    qgrad.save_packed(model, path)
+    qgrad.load_packed(fresh, path)
+    assert any("codes a loaded weight again" in str(warning.message) for warning in recwarn) == moves
+    assert torch.allclose(fresh(X.to(dtype)), model(X.to(dtype)), rtol=0, atol=1e-5) != moves

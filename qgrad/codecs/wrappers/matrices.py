@@ -1,5 +1,6 @@
 """Codecs for a weight that holds several matrices, or one in another shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,15 +62,21 @@ class Stacked(Codec):
         return torch.cat([lengths, *(part.data for part in parts)]), invalid
 
     def unpack(self, packed: Packed) -> Tensor:
+        return self.whole([part.decode() for part in self.parts(packed)], packed.shape)
+
+    def whole(self, parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The stack, from a tensor for each of its `parts`."""
+        return self._joined(parts)
+
+    def parts(self, packed: Packed) -> list[Packed]:
+        """Each matrix, in the inner codec."""
         count, *shape = packed.shape
         packed.expect(header := count * _LENGTH_BYTES, or_more=True)
         lengths = packed.data[:header].clone().view(torch.int64).tolist()
         packed.expect(header + sum(map(abs, lengths)))
         own = tuple(shape[::-1] if self.layout == "in_out" else shape)
         parts = packed.data[header:].split(lengths)
-        return self._joined(
-            [Packed(self.codec, data.clone(), own, packed.dtype, self._axis).decode() for data in parts]
-        )
+        return [Packed(self.codec, data.clone(), own, packed.dtype, self._axis) for data in parts]
 
     def rounding_to_nearest(self) -> Codec:
         return replace(self, codec=self.codec.rounding_to_nearest())
@@ -92,6 +99,7 @@ def _as_the_inner_codec(name: str) -> property:
 for _name in (
     *("idempotent", "keeps_sign", "bits_per_value", "can_pack", "may_draw_random_bits", "has_fixed_range"),
     *("overflows_to_infinity", "significant_bits", "tells_clipped", "has_spacing", "is_differentiable"),
+    "has_integer_codes",
 ):
     setattr(Stacked, _name, _as_the_inner_codec(_name))
 
@@ -127,11 +135,31 @@ class Filters(Codec):
         return self.codec.pack(self._rows(x), key, -1)
 
     def unpack(self, packed: Packed) -> Tensor:
+        return self.whole([self.codec.unpack(part) for part in self.parts(packed)], packed.shape)
+
+    def whole(self, parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The weight, from a tensor for its one part."""
+        return parts[0].reshape(shape)
+
+    def parts(self, packed: Packed) -> list[Packed]:
+        """The rows, in the inner codec."""
         shape = tuple(self._rows(torch.empty(packed.shape, device="meta")).shape)
-        return self.codec.unpack(replace(packed, codec=self.codec, shape=shape, axis=-1)).reshape(packed.shape)
+        return [replace(packed, codec=self.codec, shape=shape, axis=-1)]
+
+    @property
+    def has_integer_codes(self) -> bool:
+        return self.codec.has_integer_codes
 
     def fields(self) -> dict[str, Any]:
         return self.codec.fields() | {"filter_groups": self.groups}
 
     def __str__(self) -> str:
         return f"{self.codec} over {self.groups} groups of filters"
+
+
+def read_by_part(packed: Packed, read: Callable[[Packed], dict[str, Tensor]]) -> dict[str, Tensor] | None:
+    """What `read` finds in each part, spread over the weight's own shape. None if `packed` has no parts."""
+    if not isinstance(codec := packed.codec, Stacked | Filters):
+        return None
+    each = [{key: x.expand(part.shape) for key, x in read(part).items()} for part in codec.parts(packed)]
+    return {key: codec.whole([own[key] for own in each], packed.shape) for key in each[0]}
