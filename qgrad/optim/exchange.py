@@ -1,5 +1,6 @@
 """Exchanges gradients between DDP ranks in packed form."""
 
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +38,7 @@ class GradientExchange:
 
     Each flat gradient is cut into one piece per rank. A rank gets the others' packed pieces, sums them, and hands
     the sum round, packed again. So the share of bytes that is saved does not shrink as ranks are added.
+    A bucket's messages travel while the backward pass computes the next bucket.
 
     Args:
         codec: Any fixed-length codec, or None for a plain all-reduce.
@@ -72,6 +74,9 @@ class GradientExchange:
         self._errors: dict[str, Tensor] = {}
         self._steps = self.sent_bytes = self.float_bytes = 0
         self.loss_scale = 1.0
+        self._under_way: list[Iterator[bool]] = []
+        # Such a DDP may leave out the last bucket, whose call finishes all others.
+        self._overlaps = not getattr(model, "skip_all_reduce_unused_params", False)
         model.register_comm_hook(None, self._hook)
 
     def _hook(self, _: None, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
@@ -86,32 +91,46 @@ class GradientExchange:
             return work.get_future().then(lambda _: buffer)
         if buffer.is_sparse:
             raise SettingError("Sparse gradients cannot be exchanged in packed form. Use sparse=False.")
-        self._exchange(bucket)
-        self._steps += bucket.is_last()
         done: torch.futures.Future[Tensor] = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
-        done.set_result(buffer)
+        earlier = self._under_way if bucket.index() else []  # an error may have ended the last pass
+        self._under_way = [*earlier, self._exchange(bucket.parameters(), bucket.gradients(), buffer, done)]
+        self._advance()
+        while self._under_way and (bucket.is_last() or not self._overlaps):
+            self._advance()
+        self._steps += bucket.is_last()
         return done
 
-    def _exchange(self, bucket: distributed.GradBucket) -> None:
+    def _advance(self) -> None:
+        """Take each bucket to its next message, the oldest first.
+
+        Callbacks would send in the order in which messages happen to arrive, and all ranks must send in the same.
+        """
+        self._under_way = [exchange for exchange in self._under_way if next(exchange, False)]
+
+    def _exchange(
+        self, parameters: list[Tensor], gradients: list[Tensor], buffer: Tensor, done: torch.futures.Future[Tensor]
+    ) -> Iterator[bool]:
+        """Exchange one bucket, with a pause after each message is sent off."""
         # By parameter rather than by bucket, so that neither scales nor errors depend on DDP's layout.
         by_owner: list[list[_Piece]] = [[] for _ in range(self._count)]
-        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             index = self._indices[parameter]
             for owner, values in enumerate(gradient.view(-1).tensor_split(self._count)):
                 if values.numel():
                     by_owner[owner].append(_Piece(index, values, self._encode(values, index, f"to {owner}")))
-        own, empty = by_owner[self._rank], bucket.buffer().new_empty(0, dtype=torch.uint8)
+        own, empty = by_owner[self._rank], buffer.new_empty(0, dtype=torch.uint8)
         messages = [_message([piece.packed for piece in pieces], empty) for pieces in by_owner]
-        received = self._swap(messages, [len(messages[self._rank])] * self._count)
+        received = yield from self._swap(messages, [len(messages[self._rank])] * self._count)
         parts = zip(*(_decode(message, own) for message in received), strict=True)
         sums = [
             self._encode(sum(rest, first), piece.parameter, "sum")
             for piece, (first, *rest) in zip(own, parts, strict=True)
         ]
-        received = self._swap([_message(sums, empty)] * self._count, [len(message) for message in messages])
+        received = yield from self._swap([_message(sums, empty)] * self._count, [len(message) for message in messages])
         for pieces, message in zip(by_owner, received, strict=True):
             for piece, values in zip(pieces, _decode(message, pieces), strict=True):
                 piece.values.copy_(values)
+        done.set_result(buffer)
 
     def _encode(self, values: Tensor, parameter: int, purpose: str) -> Packed:
         assert self._codec is not None
@@ -126,10 +145,13 @@ class GradientExchange:
             self._errors[name] = (values - packed.decode()).div_(self.loss_scale).nan_to_num_(0, 0, 0)
         return packed
 
-    def _swap(self, messages: list[Tensor], lengths: list[int]) -> tuple[Tensor, ...]:
+    def _swap(self, messages: list[Tensor], lengths: list[int]) -> Generator[bool, None, tuple[Tensor, ...]]:
         sizes, received = [len(message) for message in messages], messages[0].new_empty(sum(lengths))
-        distributed.all_to_all_single(received, torch.cat(messages), lengths, sizes, group=self._group)
+        sent = torch.cat(messages)
+        work: Any = distributed.all_to_all_single(received, sent, lengths, sizes, group=self._group, async_op=True)
         self.sent_bytes += sum(sizes) - sizes[self._rank]
+        yield True
+        work.wait()
         return received.split(lengths)
 
     def state_dict(self) -> dict[str, Any]:
