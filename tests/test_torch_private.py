@@ -162,3 +162,27 @@ def test_the_stack_shows_which_module_runs():
             return private.module_called_in(sys._getframe(1)), private.module_called_in(sys._getframe())
 
     assert (module := Looking())() == (module, None)
+
+
+def test_a_lazy_clone_shows_the_next_write():
+    x = torch.zeros(2)
+    assert not private.has_aliases(x)
+    alias, pointer = x.data, x.data_ptr()
+    assert private.has_aliases(x)
+    private.lazy_clone(x)
+    assert x.sum() == 0 and private.is_copy_on_write(x)
+    alias.add_(1)
+    assert not private.is_copy_on_write(x) and x.data_ptr() == pointer
+    assert private.lazy_clone(x).add_(1).sum() == 4 and x.sum() == 2
+
+
+def test_the_stack_shows_that_a_checkpoint_flattens():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    model, seen = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(private.is_flattening_optimizers()))
+    optimizer.state_dict()
+    for flag in (False, True):
+        get_optimizer_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flag))
+    assert seen == [False, False, True]

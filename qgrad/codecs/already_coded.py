@@ -5,6 +5,7 @@ record of that, and hands it to the layers that read the parameter. Each keeps i
 it. An edit through `.data` leaves no trace but the values, so a record holds only while their fingerprint does.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from torch import Tensor
 from qgrad.codecs.base import Codec
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.serialization import plain_fields
-from qgrad.common.sharding import whole
+from qgrad.common.sharding import local, shard_of, whole
 from qgrad.kernels import dispatch
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,8 +37,10 @@ class Fingerprint:
 
     @classmethod
     def of(cls, x: Tensor) -> "Fingerprint":
-        """That of `x` as it is now."""
-        return cls(dispatch.fingerprint(whole(x).detach()))
+        """That of `x` as it is now. If it is sharded, every rank must ask."""
+        if (shard := shard_of(x)) is None:
+            return cls(dispatch.fingerprint(whole(x).detach()))
+        return cls(shard.add_up(_share(local(x), shard.start)))
 
     def fits(self, x: Tensor) -> Tensor:
         """Whether `x` has these values, as a flag on its device."""
@@ -45,6 +48,21 @@ class Fingerprint:
             return Fingerprint.of(x).value == self.value.to(x.device)
         words = whole(x).detach().view(_SAME_WIDTH[x.element_size()])
         return words.sum(dtype=torch.int64 if x.element_size() == 8 else torch.int32) == self.value.to(x.device)
+
+
+def _share(part: Tensor, start: int) -> Tensor:
+    """What the values from the flat index `start` on add to a fingerprint, which is a sum over places."""
+    if not start:
+        return dispatch.fingerprint(part)
+    # The kernel counts places from 0, so the part goes behind zeros, whose own share is taken off again.
+    padded = part.new_zeros(start + part.numel())
+    padded[start:] = part.flatten()
+    return dispatch.fingerprint(padded) - _of_zeros(start, part.dtype, part.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return dispatch.fingerprint(torch.zeros(count, dtype=dtype, device=device))
 
 
 @dataclass(frozen=True, eq=False)

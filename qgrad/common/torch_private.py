@@ -3,6 +3,7 @@
 The attributes that any subclass of `nn.Module` works with, such as `_parameters`, are not counted as private.
 """
 
+import sys
 from collections.abc import Callable
 from inspect import ismethod
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction as without_function_modes
 from torch._C import _are_functorch_transforms_active as is_transforming
+from torch._C import _is_cow_tensor as is_copy_on_write  # type: ignore[attr-defined]
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C import _len_torch_function_stack as count_function_modes
@@ -31,6 +33,7 @@ __all__ = [
     "count_dispatch_modes",
     "count_function_modes",
     "function_modes",
+    "is_copy_on_write",
     "is_jit_tracing",
     "is_transforming",
     "next_node_number",
@@ -68,6 +71,20 @@ def version_of(x: Tensor) -> int:
 def base_of(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or else `x`."""
     return x if x._base is None else x._base
+
+
+def lazy_clone(x: Tensor) -> Tensor:
+    """A copy that shares the memory of `x`. Both are copy-on-write until something asks for a pointer to write by.
+
+    Raises RuntimeError if the memory is not from torch's own allocator.
+    """
+    return torch._lazy_clone(x)
+
+
+def has_aliases(x: Tensor) -> bool:
+    """Whether another tensor has the storage of `x`."""
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
 
 
 def push_function_mode(mode: TorchFunctionMode) -> None:
@@ -154,3 +171,13 @@ def remove_hooks(module: nn.Module, *functions: Callable[..., Any]) -> None:
 def module_called_in(frame: Any) -> nn.Module | None:
     """The module whose call this frame of the stack is, if any."""
     return frame.f_locals["self"] if frame.f_code.co_name == "_call_impl" else None
+
+
+def is_flattening_optimizers() -> bool:
+    """Whether the caller runs under torch.distributed.checkpoint's `flatten_optimizer_state_dict=True`."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" and "info" in frame.f_locals:
+            return bool(getattr(frame.f_locals["info"], "flatten_optimizer_state_dict", False))
+        frame = frame.f_back
+    return False

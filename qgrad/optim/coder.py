@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs.coding import Coding
-from qgrad.common.sharding import is_sharded, sharded_like, whole
+from qgrad.codecs.pieces import piece_multiple
+from qgrad.common.sharding import Shard, is_sharded, local, shard_of, sharded_like, whole
+from qgrad.kernels.random import key_from
 from qgrad.metrics import meter
 from qgrad.metrics.reporting import report
 from qgrad.metrics.site import Site
@@ -33,8 +35,7 @@ class Coder:
         """Replace `x` with its round trip."""
         codec, axis = self.coding
         if is_sharded(x):
-            self.overwrite(gathered := whole(x))
-            x.copy_(sharded_like(gathered, x))
+            self._overwrite_sharded(x)
             return
         if x.is_sparse:
             if not x.is_coalesced():
@@ -56,15 +57,44 @@ class Coder:
     def pack(self, x: Tensor) -> PackedTensor:
         """The dense `x` in packed form. It decodes to what `overwrite` would have left."""
         codec, axis = self.coding
-        if is_sharded(x):  # each rank keeps its part of the bytes
-            held = self.pack(whole(x))
-            return replace(held, packed=replace(held.packed, data=sharded_like(held.packed.data, x)))
+        if is_sharded(x):
+            return self._pack_sharded(x)
         real = torch.view_as_real(x) if x.is_complex() else x
         values = self.coding.values(real)
         nonneg = self.keep_sign and not codec.keeps_sign and ~(values < 0).any()
         held = PackedTensor(codec.encode(values, self.key, axis), tuple(real.shape), x.is_complex(), nonneg)
         if meter.active:
             self._report(values, replace(held, shape=tuple(values.shape), is_complex=False).decode(values))
+        return held
+
+    def _lone_shard(self, x: Tensor) -> Shard | None:
+        """This rank's part of `x`, if each rank can code its own without the others'."""
+        if x.is_complex() or (self.keep_sign and not self.coding.codec.keeps_sign):  # the guard looks at all values
+            return None
+        return shard_of(x, piece_multiple(self.coding, x.shape))
+
+    def _key_of(self, shard: Shard) -> int:
+        return key_from(self.key, shard.start) if shard.start and self.coding.codec.may_draw_random_bits else self.key
+
+    def _overwrite_sharded(self, x: Tensor) -> None:
+        shard = None if meter.active else self._lone_shard(x)  # the Meter's figures are those of the whole
+        if shard is None:
+            self.overwrite(gathered := whole(x))
+            x.copy_(sharded_like(gathered, x))
+            return
+        if (part := local(x)).numel():
+            replace(self, key=self._key_of(shard)).overwrite(part)
+        torch.autograd.graph.increment_version(x)
+
+    def _pack_sharded(self, x: Tensor) -> PackedTensor:
+        if (shard := self._lone_shard(x)) is None:  # each rank keeps a slice of the whole's bytes
+            held = self.pack(whole(x))
+            return replace(held, packed=replace(held.packed, data=sharded_like(held.packed.data, x)))
+        part = local(x)
+        packed = self.coding.encode(part.reshape(shard.shape), self._key_of(shard))
+        held = PackedTensor(packed, tuple(part.shape), shard=shard)
+        if meter.active:
+            self._report(self.coding.values(whole(x)), self.coding.values(whole(held.decode(x))))
         return held
 
     def _report(self, values: Tensor, coded: Tensor) -> None:

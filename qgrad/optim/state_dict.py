@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from qgrad.codecs.already_coded import Fingerprint
 from qgrad.common.sharding import sharded_like
+from qgrad.common.torch_private import is_flattening_optimizers
+from qgrad.errors import SettingError
 from qgrad.optim.master_weights import standing_in
 from qgrad.optim.packed_state import holds_bytes
 from qgrad.optim.settings import ParameterSettings
@@ -29,22 +31,24 @@ def _codec_keys(optimizer: Optimizer, stepper: Stepper) -> list[str]:
 def save(optimizer: Optimizer, stepper: Stepper, stock: dict[str, Any]) -> dict[str, Any]:
     """The stock `state_dict`, with the random stream and the accumulators."""
     hidden = _codec_keys(optimizer, stepper)
+    if is_flattening_optimizers():
+        _refuse_any_loss(optimizer, stepper, hidden)
     groups = [{key: value for key, value in group.items() if key not in hidden} for group in stock["param_groups"]]
+    # The stock dict shares each parameter's state with the optimizer, where a step will swap bytes for values.
+    state = {
+        index: dict(entries) if isinstance(entries, dict) else entries for index, entries in stock["state"].items()
+    }
     accumulators, fingerprints, packed = {}, {}, {}
     for member in stepper.planner.settings_of(optimizer):
-        for name, entry in stepper.packed_state.entries(
-            member.parameter, optimizer.state.get(member.parameter, {})
-        ).items():
-            packed[member.index, name] = (
-                entry.record() if isinstance(entry, PackedTensor) else [item.record() for item in entry]
-            )
+        live = optimizer.state.get(member.parameter, {})
+        for name, entry in stepper.packed_state.entries(member.parameter, live).items():
+            data, packed[member.index, name] = _bytes_and_record(entry)
+            if name in state.get(member.index, ()):  # a hook may have taken it out
+                state[member.index][name] = data
         if (held := stepper.accumulators.get(member.parameter)) is not None:
-            kept = held.kept
-            form = (
-                {"kept": kept.packed.data, "record": kept.record()}
-                if isinstance(kept, PackedTensor)
-                else {"kept": kept}
-            )
+            form: dict[str, Any] = {"kept": held.kept}
+            if isinstance(held.kept, PackedTensor):
+                form["kept"], form["record"] = _bytes_and_record(held.kept)
             accumulators[member.index] = form | {"is_kahan": held.is_kahan, "written": _plain(held.written)}
         if held is not None or (member.weights is not None and not member.weights.codec.idempotent):
             coded = stepper.ledger.records.get(member.parameter)
@@ -59,13 +63,36 @@ def save(optimizer: Optimizer, stepper: Stepper, stock: dict[str, Any]) -> dict[
         "fingerprints": fingerprints,
     }
     own["packed"] = [{"index": index, "name": name, "record": record} for (index, name), record in packed.items()]
-    # The stock dict shares each parameter's state with the optimizer, where a step will swap bytes for values.
-    state = {
-        index: dict(entries) if isinstance(entries, dict) else entries for index, entries in stock["state"].items()
-    }
     own = {"format_version": FORMAT_VERSION} | own
     groups = [group | {KEY: share} for group, share in zip(groups, _shares(own, groups), strict=True)]
     return stock | {"state": state, "param_groups": groups, KEY: own}
+
+
+def _bytes_and_record(entry: PackedTensor | list[PackedTensor]) -> tuple[Any, Any]:
+    if isinstance(entry, list):
+        pairs = [_bytes_and_record(item) for item in entry]
+        return [data for data, _ in pairs], [record for _, record in pairs]
+    saved = entry.for_saving()
+    return saved.packed.data, saved.record()
+
+
+def _refuse_any_loss(optimizer: Optimizer, stepper: Stepper, hidden: list[str]) -> None:
+    """torch rebuilds a flattened state from the keys that the live optimizer has, and drops all others unseen."""
+    members = list(stepper.planner.settings_of(optimizer))
+    weights = [member.weights.codec for member in members if member.weights is not None]
+    codecs = weights + [code for member in members for code in (member.grads, *member.state_codecs()) if code]
+    at_stake = {
+        "the accumulators": bool(stepper.accumulators),
+        "the records of packed buffers": stepper.packs,
+        "the records of coded weights": not all(code.idempotent for code in weights),
+        "the stream of stochastic rounding": any(code.may_draw_random_bits for code in codecs),
+        "groups with codecs of their own": any(key in group for group in optimizer.param_groups for key in hidden),
+    }
+    if lost := [name for name, is_needed in at_stake.items() if is_needed]:
+        raise SettingError(
+            f"With flatten_optimizer_state_dict=True, torch could not load these again: {', '.join(lost)}. "
+            "Leave that option off for a quantized optimizer."
+        )
 
 
 def _shares(own: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -180,7 +207,7 @@ def _restore_packed(
             raise ValueError("The saved state has more parameters than this optimizer.")
         if isinstance(record, list):
             return [restore(index, *pair) for pair in zip(record, data, strict=True)]
-        return PackedTensor.restore(record, data.to(members[index].parameter.device), members[index].state_codecs())
+        return PackedTensor.restore(record, data, members[index].state_codecs(), members[index].parameter)
 
     own = saved.get(KEY) or {"accumulators": {}, "packed": []}
     accumulators = {

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import qgrad
+from qgrad.codecs.already_coded import Fingerprint
+from qgrad.common.sharding import shard_start, whole
 
 
 def exchanged(codec, gradients, steps=1, **options):
@@ -43,6 +46,56 @@ def check_an_overflow_on_one_rank_reaches_both():
     gradients = torch.ones(2, 8)
     gradients[1, 0] = torch.inf
     assert not exchanged("q4.4", gradients).isfinite().all()
+
+
+def check_the_exchange_overlaps_with_the_backward_pass():
+    start, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), torch.randn(2, 4, 16)[distributed.get_rank()]
+
+    def run(**options):
+        model, futures, were_done = DistributedDataParallel(copy.deepcopy(start), **options), [], []
+        with mock.patch.object(model, "register_comm_hook") as register:
+            exchange = qgrad.GradientExchange(model, "int4@16:sr")
+
+        def hook(state, bucket):
+            futures.append(register.call_args.args[1](state, bucket))
+            were_done.append(futures[-1].done())
+            return futures[-1]
+
+        model.register_comm_hook(None, hook)
+        with model.join():  # rank 1 has one more batch
+            for _ in range(3 + distributed.get_rank()):
+                were_done.clear()
+                model.zero_grad()
+                model(x).square().sum().backward()
+                found = [p.grad.clone() for p in model.parameters()], list(were_done)
+        return *found, exchange.sent_bytes
+
+    expected, were_done, sent = run()
+    assert were_done == [True]
+    actual, were_done, sent_in_buckets = run(bucket_cap_mb=1e-3)
+    assert were_done == [False, False, False, True] and sent_in_buckets == sent
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_where_shards_start():
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+    line, rank = init_device_mesh("cpu", (2,)), distributed.get_rank()
+    for shape, placement, multiple, second in [
+        ((5, 4), Shard(0), 12, 12),
+        ((5, 4), Shard(0), 8, None),
+        ((1, 7), Shard(0), 64, 0),  # rank 1 has nothing
+        ((1, 7), Shard(1), 4, 4),
+        ((4, 4), Shard(1), 1, None),
+        ((4, 4), Replicate(), 64, 0),
+    ]:
+        for dtype in (torch.bfloat16, torch.float32, torch.float64):
+            x = distribute_tensor(plain := torch.randn(shape, dtype=dtype), line, [placement])
+            assert shard_start(x, multiple) == (second and second * rank) and shard_start(plain, multiple) == 0
+            assert Fingerprint.of(plain).fits(x)
+    assert shard_start(DTensor.from_local(plain, line, [Partial()]), 1) is None
+    x = distribute_tensor(plain, init_device_mesh("cpu", (1, 2)), [Replicate(), Shard(0)])
+    assert shard_start(x, 8) == 8 * rank and Fingerprint.of(plain).fits(x)
 
 
 def trained(model, sharded, reload=False, **options):
@@ -92,6 +145,85 @@ def check_sharding_changes_no_result():
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=lambda text: f"reloaded {options}: {text}")  # noqa: B023
 
 
+# The second shards start at the values 408 and 17, 99 and 3; the last layer's are empty. All are on a block's edge.
+IN_PLACE = [
+    (None, {"weights": "q2.9:sr", "grads": "e5m2:sr", "accumulator": "bf16:sr", "buffers": "e8m4:sr"}),
+    ("int5@channel:sr", {"weights": "own", "accumulator": "kahan:bf16", "buffers": "bf16:sr"}),
+    ("uint5@8", {"weights": "own", "accumulator": "e8m10:sr", "buffers": "uint5@3:sr:pos", "grads": "int7@3:sr"}),
+]
+
+
+def job(weight, options, sharded, seed=0):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(seed)
+    has_bias = weight is None
+    model = nn.Sequential(nn.Linear(24, 33, has_bias), nn.Linear(33, 5, has_bias), nn.Linear(5, 1, has_bias))
+    if weight is not None:
+        qgrad.quantize_model(model, qgrad.Rule(weight=weight))
+    if sharded:
+        fully_shard(model)
+    options = options | ({"weights": model} if options["weights"] == "own" else {})
+    return model, qgrad.quantize_optimizer(torch.optim.AdamW(model.parameters(), 0.01), **options)
+
+
+def continued(model, optimizer, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        optimizer.zero_grad()
+        model(torch.randn(8, 24)).square().mean().backward()
+        optimizer.step()
+    return [whole(p).detach().clone() for p in model.parameters()]
+
+
+def gathers_in(work):
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    with CommDebugMode() as mode:
+        work()
+    return sum(count for operation, count in mode.get_comm_counts().items() if "gather" in str(operation))
+
+
+def check_shards_are_coded_in_place():
+    for weight, options in IN_PLACE:
+        for packed in (False, True):
+            plain, sharded = (job(weight, options | {"packed": packed}, flag) for flag in (False, True))
+            torch.testing.assert_close(continued(*sharded, range(3)), continued(*plain, range(3)), rtol=0, atol=0)
+            assert sharded[1].footprint_bytes() == plain[1].footprint_bytes()
+            if packed:
+                assert all(type(state["exp_avg"]) is torch.Tensor for state in sharded[1].state.values())
+            saved = [job[1].state_dict()["state"] for job in (sharded, plain)]
+            assert all(torch.equal(whole(x), saved[1][i][name]) for i in saved[0] for name, x in saved[0][i].items())
+            assert gathers_in(sharded[1].step) == 0, options
+    crossing = job(None, {"weights": "int8@16"}, True)
+    continued(*crossing, [0])
+    assert gathers_in(crossing[1].step) == 4  # one for each tensor that both ranks have a part of
+
+
+def check_checkpoints_go_from_two_ranks_to_one_and_back():
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    weight, options = IN_PLACE[-1]
+    options = options | {"packed": True, "buffers": {"exp_avg": "uint5@3:sr", "exp_avg_sq": "udyn8"}}
+    expected = continued(*job(weight, options, False), range(5))
+    last = job(weight, options, True)
+    for step, sharded in enumerate([True, False, True, True]):
+        continued(*last, [step])
+        checkpoint.save(dict(zip("mo", get_state_dict(*last), strict=True)), checkpoint_id=f"saved{step}")
+        last = job(weight, options, sharded, seed=1)
+        checkpoint.load(state := dict(zip("mo", get_state_dict(*last), strict=True)), checkpoint_id=f"saved{step}")
+        set_state_dict(*last, model_state_dict=state["m"], optim_state_dict=state["o"])
+    torch.testing.assert_close(continued(*last, [4]), expected, rtol=0, atol=0)
+
+
+def check_no_rank_keeps_a_whole_coded_weight():
+    model, x = job("nf4", {"weights": None}, True)[0].eval(), torch.randn(2, 24)
+    with torch.no_grad():
+        assert torch.equal(model(x), model(x))
+    assert not any(layer.quantizers["weight"]._frozen for layer in model)
+
+
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
 
 
@@ -100,7 +232,7 @@ def test_two_ranks(tmp_path):
     from ranks import torchrun
 
     printed = torchrun(tmp_path, __file__).stdout
-    assert [printed.count(check.__name__) for check in CHECKS] == [2] * 4
+    assert [printed.count(check.__name__) for check in CHECKS] == [2] * 9
 
 
 if __name__ == "__main__":

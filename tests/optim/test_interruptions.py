@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import qgrad
 
@@ -120,3 +120,22 @@ def test_torchs_distributed_checkpoint_files(tmp_path, packed):
     dcp.load(state := dict(zip("mo", get_state_dict(*second), strict=True)), checkpoint_id=tmp_path, no_dist=True)
     set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
     assert_equal(train(*second, range(2, STEPS)), train(*first, range(2, STEPS)))
+
+
+def test_a_flattened_state_is_refused_unless_nothing_is_lost():
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    plain = {"weights": "q2.10", "buffers": "bf16", "accumulator": None, "optimizer": "adamw", "packed": False}
+    plain |= {"layers_code_too": True, "dtype": torch.float32}
+    first, second = build(plain), build(plain, 1)
+    train(*first, range(2))
+    weights, state = copy.deepcopy(get_state_dict(*first, options=options))
+    set_state_dict(*second, model_state_dict=weights, optim_state_dict=state, options=options)
+    assert_equal(train(*second, range(2, STEPS)), train(*first, range(2, STEPS)))
+    for change, lost in [
+        ({"accumulator": "fp32"}, "accumulators"),
+        ({"packed": True}, "packed buffers"),
+        ({"weights": "nf4"}, "coded weights"),
+        ({"buffers": "bf16:sr"}, "stochastic rounding"),
+    ]:
+        with pytest.raises(qgrad.SettingError, match=f"flatten_optimizer_state_dict.*{lost}"):
+            get_state_dict(*build(plain | change), options=options)

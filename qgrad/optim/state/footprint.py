@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qgrad.codecs.coding import Coding
-from qgrad.common.sharding import local, whole
+from qgrad.codecs.pieces import piece_multiple
+from qgrad.common.sharding import is_sharded, local, whole
 from qgrad.optim.state.buffers import float_tensors
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.stepper import Stepper
@@ -37,13 +38,24 @@ def footprint_bytes(optimizer: Optimizer, stepper: Stepper) -> int | Tensor:
     for member in stepper.planner.settings_of(optimizer):
         state = optimizer.state.get(member.parameter, {})
         codecs = stepper.inventory.codecs(member, state)
-        entries = [(value, Coding(codecs[name]) if name in codecs else None) for name, value in state.items()]
+        held = state | stepper.packed_state.entries(member.parameter, state)
+        entries = [(value, Coding(codecs[name]) if name in codecs else None) for name, value in held.items()]
         if member.parameter in stepper.accumulators:
             entries.append((stepper.accumulators[member.parameter].kept, member.accumulator))
         for value, coding in entries:
             dense = [x for x in float_tensors(value) if not x.is_sparse]
             if coding is not None and dense:
-                total += sum(coding.nbytes(torch.view_as_real(x) if x.is_complex() else x) for x in map(whole, dense))
+                total += sum(_coded_bytes(x, coding) for x in dense)
             else:
-                total += sum(x.nbytes for x in _tensors(value))
+                total += sum(map(_whole_bytes, value if isinstance(value, list | tuple) else [value]))
     return total
+
+
+def _coded_bytes(x: Tensor, coding: Coding) -> int | Tensor:
+    is_known_by_shape = is_sharded(x) and piece_multiple(coding, x.shape) is not None
+    x = torch.empty(x.shape, dtype=x.dtype, device="meta") if is_known_by_shape else whole(x)
+    return coding.nbytes(torch.view_as_real(x) if x.is_complex() else x)
+
+
+def _whole_bytes(item: Any) -> int:
+    return item.whole_nbytes if isinstance(item, PackedTensor) else sum(x.nbytes for x in _tensors(item))

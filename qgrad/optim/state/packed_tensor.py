@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs import Codec, Packed
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.pieces import cut, piece_multiple, placed, whole_nbytes
 from qgrad.codecs.serialization import packed_from, record_of
-from qgrad.common.sharding import is_sharded, sharded_like, whole
+from qgrad.common.sharding import Shard, is_sharded, local, shard_of, sharded_like, whole
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,15 @@ class PackedTensor:
     Attributes:
         shape: Before any flattening. A complex tensor has a last axis of two.
         nonneg: Decode negative values as zero, since the tensor had none.
+        shard: If set, `packed` and `shape` are those of this rank's part alone, in plain tensors. Otherwise a
+            sharded tensor is packed whole, and its bytes are sharded.
     """
 
     packed: Packed
     shape: tuple[int, ...]
     is_complex: bool = False
     nonneg: bool | Tensor = False
+    shard: Shard | None = None
 
     def decode(self, parameter: Tensor, out: Tensor | None = None) -> Tensor:
         """The values, on the device of `parameter` and, if they have its shape, in its memory layout."""
@@ -33,14 +38,40 @@ class PackedTensor:
         if self.nonneg is not False:
             values = torch.where(torch.as_tensor(self.nonneg).to(values.device), values.clamp(min=0), values)
         values = torch.view_as_complex(values) if self.is_complex else values
+        if self.shard is not None:
+            return self.shard.joined(values)
         if is_sharded(self.packed.data):
             return sharded_like(values, parameter)
         if values.shape == parameter.shape and not parameter.is_contiguous():  # fused optimizers insist on it
             return torch.empty_like(parameter, dtype=values.dtype).copy_(values)
         return values
 
+    @property
+    def whole_nbytes(self) -> int:
+        """The bytes of the whole tensor, however it is sharded."""
+        if self.shard is None:
+            return self.packed.nbytes
+        return whole_nbytes(self.packed, self._coded_shape(self.shard.whole_shape))
+
+    @property
+    def _coding(self) -> Coding:
+        return Coding(self.packed.codec, self.packed.axis)
+
+    def _coded_shape(self, shape: tuple[int, ...]) -> torch.Size:
+        """The shape that the codec gets for a tensor of this one."""
+        return self._coding.values(torch.empty(shape, device="meta")).shape
+
+    def for_saving(self) -> "PackedTensor":
+        """With the bytes of the whole, which do not depend on the number of ranks. Every rank must ask."""
+        if (shard := self.shard) is None:
+            return self
+        packed = placed(self.packed, shard.start, self._coded_shape(shard.whole_shape))
+        invalid = shard.add_up(torch.as_tensor(packed.invalid).to(packed.data.device, torch.int32, copy=True)) > 0
+        packed = replace(packed, data=shard.spread(shard.add_up(packed.data)), invalid=invalid)
+        return PackedTensor(packed, tuple(shard.whole_shape))
+
     def record(self) -> dict[str, Any]:
-        """All but the bytes, as plain data."""
+        """All but the bytes of what `for_saving` returns, as plain data."""
         return record_of(self.packed) | {
             "held_shape": list(self.shape),
             "is_complex": self.is_complex,
@@ -48,8 +79,16 @@ class PackedTensor:
         }
 
     @classmethod
-    def restore(cls, record: dict[str, Any], data: Tensor, known: list[Codec]) -> "PackedTensor":
-        """From a `record` and the bytes. Raises ValueError if they do not fit together."""
-        packed = packed_from(record, data.clone(), known)
-        replace(packed, data=whole(data)).decode()
-        return cls(packed, tuple(record["held_shape"]), record["is_complex"], record["nonneg"])
+    def restore(cls, record: dict[str, Any], data: Tensor, known: list[Codec], parameter: Tensor) -> "PackedTensor":
+        """From a `record` and the bytes, as a step would leave it. Raises ValueError if they do not fit together."""
+        packed = packed_from(record, whole(data.to(parameter.device)).clone(), known)
+        packed.decode()
+        held = cls(packed, tuple(record["held_shape"]), record["is_complex"], record["nonneg"])
+        is_elementwise = held.shape == parameter.shape
+        if not is_sharded(parameter) or not (is_elementwise or is_sharded(data)):
+            return held
+        can_cut = is_elementwise and not held.is_complex and not held.nonneg
+        if can_cut and (shard := shard_of(parameter, piece_multiple(held._coding, held.shape))) is not None:
+            piece = cut(packed, shard.start, held._coded_shape(shard.shape))
+            return cls(piece, tuple(local(parameter).shape), shard=shard)
+        return replace(held, packed=replace(packed, data=sharded_like(packed.data, parameter)))

@@ -1,0 +1,98 @@
+"""Where a tensor can be cut so that its pieces, each coded alone, get what the whole would; and the pieces' bytes."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.formats.element import KernelCodec
+from qgrad.codecs.packed import Packed
+from qgrad.kernels.layout import Grouping
+
+_CODING_METHODS = {"__call__", "encode", "round_trip", "overwrite", "pack", "unpack", "given_range", "size_bits"}
+
+
+def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
+    """Pieces may start at the flat indices that are multiples of this. None if only the whole tensor will do.
+
+    A piece keeps the tensor's axes, and takes its key from `key_from`.
+    """
+    codec, axis = coding
+    if not isinstance(codec, KernelCodec) or _has_a_users_code(type(codec).__mro__):
+        return None
+    if codec.scale is None:
+        return 1
+    if codec.element().scale_rule == "two_level":  # its blocks share a scale
+        return None
+    if axis is None and isinstance(codec.scale, int):
+        return codec.scale
+    along, row = Grouping(codec.scale, axis).checked(shape).axis_in(len(shape)), max(math.prod(shape[1:]), 1)
+    if along is not None and isinstance(codec.scale, int):
+        return row * codec.scale if along == 0 else row
+    return row if along == 0 else None
+
+
+@functools.cache
+def _has_a_users_code(bases: tuple[type, ...]) -> bool:
+    return any(_CODING_METHODS & vars(base).keys() for base in bases if not base.__module__.startswith("qgrad."))
+
+
+def cut(whole: Packed, start: int, shape: Sequence[int]) -> Packed:
+    """The packed form of the piece of this shape, from the flat index `start` on."""
+    parts = [_bits(whole.data, at, count, 0) for at, count in _runs(whole, whole.shape, start, shape)]
+    return replace(whole, data=torch.cat(parts), shape=tuple(shape))
+
+
+def placed(piece: Packed, start: int, shape: Sequence[int]) -> Packed:
+    """A tensor of this shape whose bits are zero but for those of `piece`. All pieces' bytes add up to the whole's."""
+    data, read = piece.data.new_zeros(whole_nbytes(piece, shape)), 0
+    for at, count in _runs(piece, shape, start, piece.shape):
+        part = _bits(piece.data, 8 * read, count, at % 8)
+        data[at // 8 : at // 8 + len(part)] = part
+        read += _bytes(count)
+    return replace(piece, data=data, shape=tuple(shape))
+
+
+def whole_nbytes(piece: Packed, shape: Sequence[int]) -> int:
+    """The length of what `placed` returns."""
+    return sum(map(_bytes, _sections(piece, shape)))
+
+
+def _runs(like: Packed, shape: Sequence[int], start: int, piece_shape: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """For each section of the whole's bytes, the first bit that is the piece's, and how many are."""
+    before = (start // max(math.prod(shape[1:]), 1), *shape[1:]) if like.codec.grouping else (start,)
+    section = 0
+    for total, earlier, own in zip(*(_sections(like, each) for each in (shape, before, piece_shape)), strict=True):
+        yield section + earlier, own
+        section += 8 * _bytes(total)
+
+
+def _sections(like: Packed, shape: Sequence[int]) -> tuple[int, ...]:
+    codec: Any = like.codec
+    grouping = codec.grouping_of(shape, like.axis)
+    return codec.element(like.dtype).section_bits(math.prod(shape), grouping.total(shape) if grouping else 0)
+
+
+def _bytes(bits: int) -> int:
+    return (bits + 7) // 8
+
+
+def _bits(data: Tensor, first: int, count: int, lead: int) -> Tensor:
+    """New bytes with `lead` zero bits, then `count` bits of `data`. Either `lead` is 0, or `first` begins a byte."""
+    if not count:
+        return data.new_empty(0)
+    data = data[first // 8 : _bytes(first + count)]
+    if lead:
+        data = functional.pad(data << lead, (0, 1)) | functional.pad(data >> 8 - lead, (1, 0))
+    elif skip := first % 8:
+        data = data >> skip | functional.pad(data[1:] << 8 - skip, (0, 1))
+    data = data[: _bytes(lead + count)].clone()
+    if used := (lead + count) % 8:
+        data[-1] &= (1 << used) - 1
+    return data
