@@ -15,6 +15,7 @@ BENCHMARKS = (
     "steps",
     "resnet",
     "packed_state",
+    "generating",
     "saved",
     "matmuls",
     "trainer",

@@ -2,13 +2,14 @@
 
 import functools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qgrad.codecs import already_coded
@@ -29,6 +30,7 @@ from qgrad.nn.quantizers.straight_through import Axes
 
 _locks: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
 _just_coded = WeakTensorKeyDictionary()
+_STOCK_GETATTR = nn.Module.__getattr__  # torch.fx patches it while it traces
 
 
 def _stamp(x: Tensor) -> int:
@@ -69,12 +71,13 @@ class QuantizedLayer(nn.Module):
         super().__init_subclass__()
         modules = [base for base in cls.__mro__ if issubclass(base, nn.Module) and not issubclass(base, QuantizedLayer)]
         cls.float_class = next(base for base in modules if "is_underlay" not in vars(base))
+        has_properties = any(hasattr(cls, name) for name in PARAMETER_ROLES)
+        if has_properties or cls.coded_parameter is not QuantizedLayer.coded_parameter:
+            cls._read = cls.coded_parameter  # type: ignore[method-assign]
         if cls.forward is QuantizedLayer.forward or hasattr(cls.forward, "only_forwards"):
-            # Callers such as Hugging Face's Trainer read the signature.
-            @functools.wraps(cls.float_class.forward)
-            def forward(self: QuantizedLayer, *args: Any, **kwargs: Any) -> Any:
-                return QuantizedLayer.forward(self, *args, **kwargs)
-
+            # Callers such as Hugging Face's Trainer read the signature. A copy spares the call that a wrapper makes.
+            forward = types.FunctionType(QuantizedLayer.forward.__code__, globals())
+            functools.update_wrapper(forward, cls.float_class.forward)
             vars(forward)["only_forwards"] = True
             cls.forward = forward  # type: ignore[method-assign]
 
@@ -128,18 +131,20 @@ class QuantizedLayer(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._counter is not None:
             self._begin_call()
-        if "input" in self.quantizers:
+        sites = self.quantizers._modules
+        if "input" in sites:
             args, kwargs = self._code_inputs(args, kwargs)
-        calls: Any = self.quantizers._modules.get(CALLS)
+        calls: Any = sites.get(CALLS)
         result = self.compute(*args, **kwargs) if calls is None else calls.run(self.compute, self._call, args, kwargs)
-        if (matmuls := self.layer_matmuls) is not None and not matmuls.has_run:
+        matmuls = self.layer_matmuls if MATMULS in sites else None
+        if matmuls is not None and not matmuls.has_run:
             raise SettingError(
                 f"The layer '{matmuls.path}' has a forward of its own that multiplies in float, so matmuls and "
                 "accumulate cannot reach it. Have it call super().forward, or leave it out with an earlier rule."
             )
         if self.tf32_exposure is not None:
             tf32.check_result(result, self.tf32_exposure, matmuls is not None)
-        return self.code_output(result) if "output" in self.quantizers else result
+        return self.code_output(result) if "output" in sites else result
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """Run the float class's `forward` while the names of its parameters stand for coded values."""
@@ -172,6 +177,22 @@ class QuantizedLayer(nn.Module):
         if name not in self.quantizers:
             return parameter
         return self.quantizers[name](parameter, self.weight_axes(parameter))
+
+    def _read(self, name: str) -> Any:
+        """`coded_parameter` of a weight or bias, for one of torch's functions: it only reads, so it may share."""
+        if is_dynamo_compiling() or type(self).__getattr__ is not _STOCK_GETATTR:
+            return self.coded_parameter(name)
+        own = self.__dict__  # `getattr` takes as long as all the checks of a kept result
+        if name in own or name not in (parameters := own["_parameters"]):
+            return self.coded_parameter(name)
+        parameter, quantizer = parameters[name], own["quantizers"]._modules.get(name)
+        if quantizer is None:
+            return parameter
+        if (frozen := quantizer._frozen) is None or (coded := frozen.at_once(parameter)) is None:
+            coded = quantizer(parameter, axes := self.weight_axes(parameter))
+            if frozen is not None:
+                quantizer._allow_shortcut(axes)
+        return coded
 
     def _coder(self, role: str) -> Callable[[Tensor], Tensor]:
         def code(x: Tensor) -> Tensor:
@@ -247,7 +268,7 @@ class QuantizedLayer(nn.Module):
         """See `already_coded.Holder`."""
         for _, parameter, quantizer in self._readers():
             if parameter in records:
-                vars(quantizer)["_already_coded"] = records[parameter]
+                quantizer._note_coded(records[parameter])
 
     # The rest makes `quantizers` follow the layer as a child would.
 
@@ -287,7 +308,7 @@ class QuantizedLayer(nn.Module):
             quantizer._load_site(state_dict, f"{prefix}quantizers.{name}.", device, missing)
         for name, _, quantizer in self._readers():
             if saved := metadata.get("already_coded", {}).get(name):
-                vars(quantizer)["_already_coded"] = AlreadyCoded.from_plain(saved, quantizer.forward_codec)
+                quantizer._note_coded(AlreadyCoded.from_plain(saved, quantizer.forward_codec))
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
 
     def extra_repr(self) -> str:

@@ -40,8 +40,8 @@ class QuantizedLinear(QuantizedLayer, _Multiplies):
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or self.float_class.forward is not nn.Linear.forward:
             return super().compute(*args, **kwargs)
-        linear: Any = functional.linear if self.layer_matmuls is None else self.layer_matmuls.linear
-        return linear(*args, self.coded_parameter("weight"), self.coded_parameter("bias"))
+        linear: Any = functional.linear if (matmuls := self.layer_matmuls) is None else matmuls.linear
+        return linear(*args, self._read("weight"), self._read("bias"))
 
 
 class _Convolution(QuantizedLayer):
@@ -113,6 +113,12 @@ class _FeaturesLast(QuantizedLayer):
     def feature_axis(self, x: Tensor) -> int:
         return -1
 
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if self.float_class.forward is not nn.LayerNorm.forward or kwargs or len(args) != 1:
+            return super().compute(*args, **kwargs)
+        norm: Any = self
+        return functional.layer_norm(args[0], norm.normalized_shape, self._read("weight"), self._read("bias"), norm.eps)
+
 
 class _InputsFirst:
     """The weight has its inputs on axis 0 and its outputs on axis 1."""
@@ -127,22 +133,33 @@ class _TransposedConvolution(_InputsFirst, _Convolution):
 
 class _TransposedLinear(_InputsFirst, _FeaturesLast):
     takes_matmuls = True
+    nf: int
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
-        if self.layer_matmuls is None or self.float_class.forward.__module__ != "transformers.pytorch_utils":
+        if self.float_class.forward.__module__ != "transformers.pytorch_utils":
             return super().compute(*args, **kwargs)
         (x,) = *args, *kwargs.values()
-        return self.layer_matmuls.linear(x, self.coded_parameter("weight"), self.coded_parameter("bias"), True)
+        weight, bias = self._read("weight"), self._read("bias")
+        if (matmuls := self.layer_matmuls) is not None:
+            return matmuls.linear(x, weight, bias, True)
+        *leading, features = x.shape
+        return torch.addmm(bias, x.view(-1, features), weight).view(*leading, self.nf)
 
 
 class _Embedding(_FeaturesLast):
     inputs = ()  # they are indices
     max_norm: float | None
     norm_type: float
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    sparse: bool
     weight: Any
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         max_norm = self.max_norm
+        if max_norm is None and not kwargs and len(args) == 1 and self.float_class.forward is nn.Embedding.forward:
+            options = self.padding_idx, None, self.norm_type, self.scale_grad_by_freq, self.sparse
+            return functional.embedding(args[0], self._read("weight"), *options)
         if max_norm is None or "weight" not in self.quantizers:
             return super().compute(*args, **kwargs)
         # The stock layer would shrink the coded copy, off its grid, and leave the master alone.
