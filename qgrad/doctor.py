@@ -14,6 +14,7 @@ from qgrad.codecs.names.building import codec
 from qgrad.codecs.wrappers.square import Square
 from qgrad.common.tables import format_table
 from qgrad.kernels import backends, dispatch
+from qgrad.optim import quantize_optimizer
 
 CODECS = (
     *("q4.12", "q4.12:sr", "bf16:sr", "e4m3", "int8", "uint8@channel", "int4@64:sr"),
@@ -85,6 +86,10 @@ def run_every_operation(x: Tensor) -> None:
     Square(codec("nvfp4"))(x)  # type: ignore[arg-type]
     dispatch.tally(x, coded, clipped)
     dispatch.fingerprint(x)
+    weight = x.clone().requires_grad_()
+    weight.grad = x.clone()
+    buffers = {"default": "dyn8", "second_moments": "udyn4:sr"}
+    quantize_optimizer(torch.optim.AdamW([weight]), "bf16:sr", buffers=buffers, packed=True, fused=True).step()
     dispatch.unpack_codes(dispatch.pack_codes(clipped, 1), 1, x.numel())
     for axis in (-1, -2):
         dispatch.hadamard(x, 16, axis)

@@ -43,6 +43,8 @@ ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
     AddedKey("quantizer", "estimator", None),
+    AddedKey("updates", "fused", False),
+    AddedKey("updates", "use_coded_buffers", False),
 )
 
 

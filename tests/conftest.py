@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from qgrad.kernels.backends import using
 from qgrad.kernels.interface import PARAMETERS
+from qgrad.kernels.steps import Batch
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -90,6 +91,11 @@ def by_way_of_the_gpu(operation):
         return torch.empty(0, dtype=x.dtype, device="cuda").set_(memory, x.storage_offset(), x.shape, x.stride())
 
     def run(first, *rest):
+        if isinstance(first, Batch):
+            operation(there := first.to(torch.device("cuda")))
+            for x, result in zip(first.written(), there.written(), strict=True):
+                x.detach().copy_(result)
+            return None
         if not first.is_cpu:
             return operation(first, *rest)
         result = operation(there := moved(first), *map(moved, rest))

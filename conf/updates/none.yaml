@@ -4,4 +4,6 @@ grads: null
 accumulator: null
 grad_scale: 1.0
 packed: false
+fused: false
+use_coded_buffers: false
 groups: {}

@@ -209,9 +209,14 @@ def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
     return _run(max(_way(x), _way(coded)), "tally", float64 in (x.dtype, coded.dtype), x, coded, clipped)
 
 
+def is_recording() -> bool:
+    """Whether a compiler, a tracer or a transform is at work, none of which would see a `fused_step`."""
+    return is_dynamo_compiling() or is_jit_tracing() or is_transforming()
+
+
 def can_address(x: Tensor) -> bool:
-    """Whether `fused_step` can take `x`: its values lie in its own memory, and no graph is being recorded."""
-    return type(x) in _PLAIN and not (x.is_meta or is_dynamo_compiling() or is_jit_tracing() or is_transforming())
+    """Whether the values of `x` lie in its own memory, as `fused_step` needs."""
+    return type(x) in _PLAIN and not x.is_meta
 
 
 def fused_step(batch: Batch) -> None:

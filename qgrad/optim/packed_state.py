@@ -74,11 +74,26 @@ class PackedState:
 
     def __init__(self) -> None:
         self._held: dict[Tensor, dict[str, PackedTensor | list[PackedTensor]]] = {}
+        self._lent: set[Tensor] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_lent": set()} | state)
+
+    def lend(self) -> None:
+        """Note that a `state_dict` shares the bytes that are held now, and is to keep their values."""
+        self._lent = set(self._held)
+
+    def claim(self, parameter: Tensor) -> bool:
+        """Whether a step may write over the parameter's bytes. If not, it must put new ones in their place."""
+        if not self._lent or parameter not in self._lent:
+            return True
+        self._lent.remove(parameter)
+        return False
 
     def entries(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
         """The entries of `state` that are packed. One that something else has since replaced is not."""
-        held = self._held.get(parameter, {})
-        return {name: entry for name, entry in held.items() if holds_bytes(state.get(name))}
+        held = self._held.get(parameter)
+        return {name: entry for name, entry in held.items() if holds_bytes(state.get(name))} if held else {}
 
     def put(
         self, parameter: Tensor, state: dict[str, Any], name: str, entry: PackedTensor | list[PackedTensor]
@@ -88,14 +103,17 @@ class PackedState:
         state[name] = entry.packed.data if isinstance(entry, PackedTensor) else [item.packed.data for item in entry]
 
     def unpack(
-        self, parameter: Tensor, state: dict[str, Any], decode: Callable[[str, PackedTensor], Tensor] | None = None
+        self,
+        parameter: Tensor,
+        state: dict[str, Any],
+        decode: Callable[[Tensor, str, PackedTensor], Tensor] | None = None,
     ) -> dict[str, PackedTensor | list[PackedTensor]]:
         """Put values in the place of the bytes, and return what was held. `decode` is a quicker way to get them."""
         entries = self.entries(parameter, state)
         self._held.pop(parameter, None)
         for name, entry in entries.items():
             if isinstance(entry, PackedTensor):
-                state[name] = entry.decode(parameter) if decode is None else decode(name, entry)
+                state[name] = entry.decode(parameter) if decode is None else decode(parameter, name, entry)
             else:
                 state[name] = [item.decode(parameter) for item in entry]
         return entries
@@ -132,5 +150,5 @@ def _padded(count: int) -> int:
 
 def holds_bytes(value: Any) -> bool:
     """Whether an entry of the state is packed."""
-    first = value[0] if isinstance(value, list) and value else value
+    first = value[0] if type(value) is list and value else value
     return isinstance(first, Tensor) and first.dtype is torch.uint8

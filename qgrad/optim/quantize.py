@@ -179,6 +179,14 @@ class QuantizedOptimizer(Optimizer):
         has_codecs = any(member.buffers for member in self._stepper.planner.settings_of(self))
         return has_codecs and not self._stepper.steps and self._stepper.inventory.predict(self) is None
 
+    def _packs_without_fusing(self) -> bool:
+        """Whether the state is packed by the reference step, though the fused one could take it."""
+        stepper = self._stepper
+        if stepper.fuses or not stepper.packs:
+            return False
+        routes = routes_of(stepper, self, list(stepper.planner.settings_of(self)))
+        return any(isinstance(way, Fusion) and way.recipe is not None for _, _, way in routes)
+
     def _set_codec(self, address: Address, code: Codec) -> None:
         """Give one of the `sites` another codec, from the next step on."""
         planner = self._stepper.planner

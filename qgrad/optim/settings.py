@@ -29,7 +29,7 @@ class Kahan(NamedTuple):
     codec: Codec | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which is slow to build, and each step builds one for each parameter
 class ParameterSettings:
     """One parameter, with its place in the optimizer and its checked settings."""
 

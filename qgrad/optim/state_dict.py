@@ -38,6 +38,7 @@ def save(optimizer: Optimizer, stepper: Stepper, stock: dict[str, Any]) -> dict[
     state = {
         index: dict(entries) if isinstance(entries, dict) else entries for index, entries in stock["state"].items()
     }
+    stepper.packed_state.lend()
     accumulators, fingerprints, packed = {}, {}, {}
     for member in stepper.planner.settings_of(optimizer):
         live = optimizer.state.get(member.parameter, {})
@@ -167,6 +168,8 @@ def load(
         stock_load({key: value for key, value in saved.items() if key != KEY} | {"state": plain})
     for group, kept in zip(optimizer.param_groups, overrides, strict=True):
         group.update(kept)
+    for index, member in members.items():
+        _undo_narrowing(stepper, member, plain.get(index, {}), optimizer.state.get(member.parameter, {}))
     if own is None:
         return
     stepper.seed, stepper.steps = own["seed"], own["steps"]
@@ -180,6 +183,14 @@ def load(
     for index, fingerprints in own["fingerprints"].items():
         _restore_weights(stepper, members[index], **fingerprints)
     stepper.ledger.announce()
+
+
+def _undo_narrowing(stepper: Stepper, member: ParameterSettings, saved: dict[str, Any], state: dict[str, Any]) -> None:
+    """A coded buffer of a parameter that steps in a wider dtype is held in that one."""
+    if member.accumulator is None and (stepper.fuses or member.parameter in stepper.widened):
+        for name in stepper.inventory.codecs(member, state):
+            if isinstance(x := saved.get(name), torch.Tensor) and x.element_size() > state[name].element_size():
+                state[name] = x.to(state[name].device, copy=True)
 
 
 def _plain(fingerprint: Fingerprint) -> dict[str, Any]:

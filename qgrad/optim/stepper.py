@@ -129,6 +129,8 @@ class Stepper:
 
     def store(self, member: ParameterSettings, before: Tensor | None = None) -> None:
         """Code the accumulator, then the weights; or the weights, then the compensation."""
+        if member.weights is None and not self.has_stand_in(member):
+            return
         stepped = self.stepped(member)
         wanted = None if before is None else stepped.clone()
         if member.accumulator is None:

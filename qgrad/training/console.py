@@ -33,6 +33,8 @@ def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision)
         tables.append("The optimizer's buffers are coded too. Only its first step tells which it has.")
     elif not cells:
         tables.append("The optimizer stays in float.")
+    if isinstance(optimizer, QuantizedOptimizer) and optimizer._packs_without_fusing():
+        tables.append("With updates.fused=true, a step on this packed state is several times quicker.")
     if precision.saved is not None:
         tables.append(f"What is saved for the backward pass is held in {precision.saved}.")
     return "\n\n".join(tables)

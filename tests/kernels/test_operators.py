@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qgrad
 from qgrad.doctor import run_every_operation
-from qgrad.kernels.interface import PARAMETERS
+from qgrad.kernels.interface import TRACED
 
 every_codec = pytest.mark.parametrize("spec", EVERY_CODEC, ids=lambda spec: str(spec)[:30])
 
@@ -131,7 +131,7 @@ class Checked(TorchDispatchMode):
 def test_each_operator_does_what_it_declares():
     with Checked() as checked:
         run_every_operation(layouts(torch.randn(40, 1, 1, 48))["transposed"][:, 0, 0])
-    assert checked.seen == set(PARAMETERS)
+    assert checked.seen == set(TRACED)
 
 
 @every_codec

@@ -42,11 +42,14 @@ CASES = st.fixed_dictionaries(
         "accumulator": st.sampled_from([None, None, "fp32", "bf16:sr", "q8.24", "kahan:bf16"]),
         "optimizer": st.sampled_from(list(OPTIMIZERS)),
         "packed": st.booleans(),
+        "fused": st.booleans(),
         "dtype": st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
     }
 )
 BUFFERS_FROM_THE_START = {"weights": "q2.2", "buffers": "fp32", "accumulator": "fp32", "optimizer": "adagrad"}
 BUFFERS_FROM_THE_START |= {"layers_code_too": False, "packed": False, "dtype": torch.bfloat16}
+FUSED_IN_16_BITS = {"weights": "mxfp8:sr", "buffers": "dyn8", "accumulator": None, "optimizer": "adamw", "fused": True}
+FUSED_IN_16_BITS |= {"layers_code_too": True, "packed": False, "dtype": torch.float16}
 STEPS = 4
 
 
@@ -59,6 +62,7 @@ def build(case, seed=0, saved_model=None):
         model.load_state_dict(saved_model)
     groups = [{"params": model[0].parameters()}, {"params": [*model[1].parameters(), *model[2].parameters()]}]
     codecs = {key: case[key] for key in ("buffers", "accumulator", "packed")}
+    codecs["fused"] = case.get("fused", False)
     weights = model if case["layers_code_too"] else case["weights"]
     return model, qgrad.quantize_optimizer(OPTIMIZERS[case["optimizer"]](groups), weights, **codecs, seed=seed)
 
@@ -85,6 +89,9 @@ def assert_equal(actual, expected):
 @settings(max_examples=20, phases=[Phase.explicit, Phase.generate])
 @given(CASES)
 @example(BUFFERS_FROM_THE_START)
+@example(FUSED_IN_16_BITS)
+@example(FUSED_IN_16_BITS | {"accumulator": "kahan:bf16", "packed": True})
+@example(FUSED_IN_16_BITS | {"fused": False})
 def test_saving_and_loading_and_a_deep_copy(case):
     model, optimizer = build(case)
     twins = []

@@ -21,6 +21,7 @@ from qgrad.optim.state.buffers import SECOND_MOMENTS, kept_positive
 Config = Mapping[str, Any]
 
 _FLOAT = {"weights": None, "grads": None, "accumulator": None, "buffers": None}
+_FLAGS = ("packed", "fused", "use_coded_buffers")
 
 
 class OptimizerMaker:
@@ -28,9 +29,9 @@ class OptimizerMaker:
 
     def __init__(self, config: Config, slots: Slots) -> None:
         self._config, self._slots, node = config, slots, config["updates"]
-        check_keys(node, [*(key for key in SETTINGS if key != "buffers"), "packed", "groups"], "updates")
+        check_keys(node, [*(key for key in SETTINGS if key != "buffers"), *_FLAGS, "groups"], "updates")
         self._settings = self._read("updates", node) | {"buffers": self._read_buffers("buffers", config["buffers"])}
-        self._settings["packed"] = node.get("packed", False)
+        self._settings |= {flag: node.get(flag, False) for flag in _FLAGS}
         groups = node.get("groups") or {}
         if not isinstance(groups, Mapping):
             raise SettingError("updates.groups must map names to groups, as in +updates.groups.biases.match='*.bias'.")

@@ -1,5 +1,6 @@
 """Which of an optimizer's buffers get which codec."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ DEFAULT, SECOND_MOMENTS = "default", "second_moments"
 _SECOND_MOMENT = re.compile(r"sum|acc_delta|exp_inf|(.*_)?(sq|square|squared|var|variance|second)(_.*)?")
 
 
+@functools.cache
 def is_second_moment(name: str) -> bool:
     """Whether a buffer of this name is one that an optimizer divides by."""
     return _SECOND_MOMENT.fullmatch(str(name)) is not None
@@ -61,5 +63,5 @@ class BufferMap:
 
 def float_tensors(value: Any) -> list[Tensor]:
     """The floating-point tensors that a state entry holds: itself, or the items of a list."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items = value if isinstance(value, (list, tuple)) else (value,)
     return [item for item in items if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())]

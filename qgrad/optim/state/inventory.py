@@ -100,11 +100,13 @@ class Inventory:
 
 def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:
     """The buffers in `state`."""
-    return {
-        name: isinstance(value, Tensor) and value.shape == parameter.shape and name != "step"
-        for name, value in state.items()
-        if float_tensors(value)
-    }
+    buffers, shape = {}, parameter.shape
+    for name, value in state.items():
+        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+            buffers[name] = name != "step" and value.shape == shape
+        elif float_tensors(value):
+            buffers[name] = False
+    return buffers
 
 
 def is_torchs_own(cls: type[Optimizer]) -> bool:

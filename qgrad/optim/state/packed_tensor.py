@@ -33,17 +33,20 @@ class PackedTensor:
     shard: Shard | None = None
 
     @classmethod
-    def of_bytes(cls, codec: Codec, data: Tensor, shape: Sequence[int], invalid: bool | Tensor) -> "PackedTensor":
+    def of_bytes(
+        cls, codec: Codec, data: Tensor, shape: Sequence[int], invalid: bool | Tensor, shard: Shard | None = None
+    ) -> "PackedTensor":
         """A float32 tensor of `shape` that a kernel has packed, with blocks over its flat form."""
-        coded_shape = (math.prod(shape),) if codec.grouping == "block" else tuple(shape)
-        return cls(Packed(codec, data, coded_shape, torch.float32, None, invalid), tuple(shape))
+        shape = tuple(shape)
+        coded_shape = (math.prod(shape),) if codec.grouping == "block" else shape if shard is None else shard.shape
+        return cls(Packed(codec, data, coded_shape, torch.float32, None, invalid), shape, shard=shard)
 
-    def holds(self, codec: Codec | None, like: Tensor) -> bool:
-        """Whether it is what `of_bytes` makes of a tensor with the shape and the device of `like`."""
+    def holds(self, codec: Codec | None, shape: torch.Size, device: torch.device, shard: Shard | None = None) -> bool:
+        """Whether it is what `of_bytes` makes of such a tensor."""
         packed = self.packed
         is_plain = packed.dtype is torch.float32 and packed.axis is None and self.nonneg is False
-        is_alike = self.shape == like.shape and type(packed.data) is Tensor and packed.data.device == like.device
-        return is_plain and is_alike and (packed.codec is codec or packed.codec == codec)
+        is_alike = self.shape == shape and type(packed.data) is Tensor and packed.data.device == device
+        return is_plain and is_alike and self.shard == shard and (packed.codec is codec or packed.codec == codec)
 
     def decode(self, parameter: Tensor, out: Tensor | None = None) -> Tensor:
         """The values, on the device of `parameter` and, if they have its shape, in its memory layout."""

@@ -73,7 +73,7 @@ def routes_of(stepper: Stepper, optimizer: Optimizer, members: list[ParameterSet
             key = formula, unusual, codecs, member.is_kahan, is_flat, parameter.dtype, gradient.dtype, gradient.layout
             if (way := ways.get(key)) is None:
                 way = ways[key] = _way(stepper, member, gradient, formula, unusual, is_flat)
-                if isinstance(way, str):
+                if isinstance(way, str) and stepper.fuses:
                     _tell(stepper, member, way)
             yield Route(member, group, way)
 

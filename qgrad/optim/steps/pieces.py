@@ -51,7 +51,8 @@ def goes_in_pieces(stepper: Stepper, optimizer: Optimizer, member: ParameterSett
 
 
 def _is_readable(entry: Any, codec: Codec | None, parameter: Tensor) -> bool:
-    return isinstance(entry, PackedTensor) and entry.holds(codec, parameter) and not entry.packed.invalid
+    is_usual = isinstance(entry, PackedTensor) and entry.holds(codec, parameter.shape, parameter.device)
+    return is_usual and codec is not None and not entry.packed.invalid
 
 
 def step_in_pieces(
@@ -63,6 +64,7 @@ def step_in_pieces(
     assert parameter.grad is not None
     gradient, packed = parameter.grad.view(-1), stepper.packed_state.entries(parameter, state)
     buffers: dict[str, _Buffer] = {}
+    spares = state if stepper.packed_state.claim(parameter) else {n: x for n, x in state.items() if n not in packed}
     try:
         for start in range(0, size, PIECE):
             piece = values[start : start + PIECE].detach()
@@ -81,7 +83,7 @@ def step_in_pieces(
             for name, x in own.items():
                 if isinstance(x, Tensor) and x.dim():
                     if name not in buffers:
-                        buffers[name] = _Buffer(stepper, member, name, None if name in packed else state.get(name))
+                        buffers[name] = _Buffer(stepper, member, name, spares.get(name))
                     buffers[name].write(x, start)
     finally:
         optimizer.state[parameter] = state
@@ -108,10 +110,12 @@ class _Buffer:
         parameter, self.codec = member.parameter, member.buffers.codec_for(name, True)
         self.size, self.storage, self.is_invalid = parameter.numel(), packed_storage(self.codec), False
         self.key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
-        if self.storage is not None:
-            self.whole = parameter.new_empty(self.storage.nbytes(self.size), dtype=torch.uint8)
+        if old is not None and (self.storage is None or old.dtype is torch.uint8):
+            self.whole = old
+        elif self.storage is None:
+            self.whole = torch.empty_like(parameter, dtype=torch.float32)
         else:
-            self.whole = torch.empty_like(parameter, dtype=torch.float32) if old is None else old
+            self.whole = parameter.new_empty(self.storage.nbytes(self.size), dtype=torch.uint8)
 
     def write(self, x: Tensor, start: int) -> None:
         if self.storage is None or self.storage.element is None:

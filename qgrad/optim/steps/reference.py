@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from qgrad.codecs import Codec
 from qgrad.codecs.coding import Coding
+from qgrad.kernels import dispatch
 from qgrad.metrics import meter
 from qgrad.optim.master_weights import cast_buffers, standing_in
 from qgrad.optim.packed_state import Arena, in_batches, showing_only, updates_independently
@@ -28,7 +29,8 @@ class ReferenceStep:
 
     def __init__(self, stepper: Stepper, optimizer: Optimizer) -> None:
         self.stepper, self.optimizer = stepper, optimizer
-        self._transfers = Transfers(stepper.packed_state) if stepper.packs and not meter.active else None
+        is_unwatched = stepper.packs and not meter.active and not dispatch.is_recording()
+        self._transfers = Transfers(stepper.packed_state) if is_unwatched else None
 
     def take(
         self, members: list[ParameterSettings], stock_step: Callable[..., Any], closure: Callable[[], Any] | None
@@ -48,7 +50,7 @@ class ReferenceStep:
 
     def _update_in_turn(self, members: list[ParameterSettings], stock_step: Callable[[], Any]) -> None:
         """So that little is unpacked at once."""
-        large = {m.index: m for m in members if not meter.active and goes_in_pieces(self.stepper, self.optimizer, m)}
+        large = {m.index: m for m in members if self._transfers and goes_in_pieces(self.stepper, self.optimizer, m)}
         batches = list(in_batches([member for member in members if member.index not in large]))
         arena = Arena(batches, PIECE * bool(large))
         for batch in batches:
@@ -87,8 +89,8 @@ class ReferenceStep:
     def _unpack(self, members: list[ParameterSettings], arena: Arena | None) -> list[dict[str, Any]]:
         """Returns what each member had packed."""
         transfers, was_packed = self._transfers, []
+        decode = transfers and functools.partial(transfers.unpack, arena)
         for member in members:
-            decode = transfers and functools.partial(transfers.unpack, parameter=member.parameter, arena=arena)
             state = self.optimizer.state.get(member.parameter, {})
             was_packed.append(self.stepper.packed_state.unpack(member.parameter, state, decode))
         if transfers is not None:
@@ -121,9 +123,8 @@ class ReferenceStep:
             nonlocal evaluations
             with torch.no_grad(), meter.paused():
                 for member in members:
-                    if evaluations and self.stepper.has_stand_in(
-                        member
-                    ):  # a line search wants the loss where it is now
+                    # A line search wants the loss where it is now.
+                    if evaluations and self.stepper.has_stand_in(member):
                         self.stepper.write_weights(member)
             self.stepper.ledger.announce()
             # The closure must meet the real parameters, or its zero_grad would miss them.
@@ -157,35 +158,34 @@ class ReferenceStep:
                 value.grad = None if gradient is None else gradient.to(value.dtype)
 
     def _store_buffers(self, member: ParameterSettings, state: dict[str, Any], was_packed: dict[str, Any]) -> None:
-        if (
-            member.parameter.grad is None and self.stepper.stock_class is not torch.optim.LBFGS
-        ):  # its first has all the state
+        # LBFGS keeps all its state with the first parameter.
+        if member.parameter.grad is None and self.stepper.stock_class is not torch.optim.LBFGS:
             for name, entry in was_packed.items():
                 self.stepper.packed_state.put(member.parameter, state, name, entry)
             return
-        codecs = self.stepper.inventory.codecs(member, state)
-        self._code_buffers(member, state, codecs)
+        stepper, parameter = self.stepper, member.parameter
+        codecs = stepper.inventory.codecs(member, state)
+        spares = was_packed if was_packed and stepper.packed_state.claim(parameter) else {}
+        for name, codec in codecs.items():
+            if self._transfers is not None:
+                key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
+                if self._transfers.pack(parameter, state, name, codec, key, spares.get(name)):
+                    continue
+            self._code_buffer(member, state, name, codec)
         for name in was_packed:
             if name not in codecs and isinstance(state.get(name), Tensor) and state[name].is_floating_point():
                 state[name] = state[name].clone()  # it has lost its codec, and must leave the arena
 
-    def _code_buffers(self, member: ParameterSettings, state: dict[str, Any], codecs: dict[str, Codec]) -> None:
-        for name, codec in codecs.items():
-            if self._transfers is not None:
-                key = stream_key(self.stepper.seed, self.stepper.steps, member.index, f"optimizer_{name}/0")
-                if self._transfers.pack(member.parameter, state, name, codec, key):
-                    continue
-            entry, tensors = state[name], float_tensors(state[name])
-            coders = [
-                self.stepper.coder(member, Coding(codec), f"optimizer_{name}", f"/{at}", keep_sign=True)
-                for at in range(len(tensors))
-            ]
-            is_whole = isinstance(entry, Tensor) or len(entry) == len(tensors)  # a list may have gaps
-            if self.stepper.packs and is_whole and not any(tensor.is_sparse for tensor in tensors):
-                held = [coder.pack(tensor) for coder, tensor in zip(coders, tensors, strict=True)]
-                self.stepper.packed_state.put(
-                    member.parameter, state, name, held[0] if isinstance(entry, Tensor) else held
-                )
-            else:
-                for coder, tensor in zip(coders, tensors, strict=True):
-                    coder.overwrite(tensor)
+    def _code_buffer(self, member: ParameterSettings, state: dict[str, Any], name: str, codec: Codec) -> None:
+        entry, tensors = state[name], float_tensors(state[name])
+        coders = [
+            self.stepper.coder(member, Coding(codec), f"optimizer_{name}", f"/{at}", keep_sign=True)
+            for at in range(len(tensors))
+        ]
+        is_whole = isinstance(entry, Tensor) or len(entry) == len(tensors)  # a list may have gaps
+        if self.stepper.packs and is_whole and not any(tensor.is_sparse for tensor in tensors):
+            held = [coder.pack(tensor) for coder, tensor in zip(coders, tensors, strict=True)]
+            self.stepper.packed_state.put(member.parameter, state, name, held[0] if isinstance(entry, Tensor) else held)
+        else:
+            for coder, tensor in zip(coders, tensors, strict=True):
+                coder.overwrite(tensor)

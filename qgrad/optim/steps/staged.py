@@ -3,6 +3,8 @@
 So the Meter sees every tensor, and blocks may have any length.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,11 +19,15 @@ from qgrad.optim.steps.fusion import Fusion, buffer_dtype
 
 
 def step_in_stages(
-    stepper: Stepper, optimizer: Optimizer, member: ParameterSettings, fusion: Fusion, numbers: Coefficients
+    stepper: Stepper,
+    optimizer: Optimizer,
+    member: ParameterSettings,
+    fusion: Fusion,
+    state: dict[str, Any],
+    numbers: Coefficients,
 ) -> None:
     """Step one parameter. Its buffers may be held in any form, and end up in that of today's settings."""
     parameter, (arithmetic, names) = member.parameter, fusion.formula
-    state = optimizer.state[parameter] if names else {}
 
     def keep(number: int, new: Tensor) -> Tensor:
         name, codec = names[number], fusion.codecs[number]

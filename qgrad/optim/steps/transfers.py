@@ -14,7 +14,7 @@ from qgrad.optim.packed_state import Arena, PackedState
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.steps.fusion import recipe_of, storage_of
 
-_VALUES = Storage(torch.float32)
+_VALUES, _CPU = Storage(torch.float32), torch.device("cpu")
 
 
 def packed_storage(codec: Codec | None) -> Storage | None:
@@ -33,32 +33,34 @@ class Transfers:
         self._lost = torch.zeros((), dtype=torch.bool, device="cpu")
 
     def _recipe(self, codec: Codec, packs: bool) -> Recipe | None:
-        if (id(codec), packs) not in self._recipes:
+        if (known := self._recipes.get((id(codec), packs))) is None:
             storage = packed_storage(codec)
             storages = (_VALUES, storage) if packs else (storage, _VALUES)
-            self._recipes[id(codec), packs] = codec, storage and recipe_of(Arithmetic("copy"), storages)
-        return self._recipes[id(codec), packs][1]
+            known = self._recipes[id(codec), packs] = codec, storage and recipe_of(Arithmetic("copy"), storages)
+        return known[1]
 
-    def unpack(self, name: str, entry: PackedTensor, parameter: Tensor, arena: Arena | None) -> Tensor:
+    def unpack(self, arena: Arena | None, parameter: Tensor, name: str, entry: PackedTensor) -> Tensor:
         """The values of a buffer, which may be there only after `run`."""
-        packed, size = entry.packed, parameter.numel()
-        out = None if arena is None or entry.shape != parameter.shape else arena.take(name, parameter, size)
-        is_plain = _is_plain(parameter) and entry.holds(packed.codec, parameter) and not packed.invalid
+        packed, shape, size = entry.packed, parameter.shape, parameter.numel()
+        out = None if arena is None or entry.shape != shape else arena.take(name, parameter, size)
+        is_plain = size and _is_plain(parameter) and entry.holds(packed.codec, shape, _CPU) and not packed.invalid
         if not is_plain or (recipe := self._recipe(packed.codec, False)) is None:
             return entry.decode(parameter, out)
         values = torch.empty_like(parameter, dtype=torch.float32) if out is None else out.view(entry.shape)
         self._batches[recipe].append(Member(size, (packed.data, values), (0, 0), (self._lost, None)))
         return values
 
-    def pack(self, parameter: Tensor, state: dict[str, Any], name: str, codec: Codec, key: int) -> bool:
-        """Put bytes, which `run` will write, in the place of a buffer. Returns False if it is not of that kind."""
+    def pack(self, parameter: Tensor, state: dict[str, Any], name: str, codec: Codec, key: int, spare: Any) -> bool:
+        """Have `run` put bytes in the place of a buffer, those of `spare` if they fit. False if it is of another kind."""
         x = state[name]
-        is_plain = type(x) is Tensor and x.dtype is torch.float32 and not x.is_sparse and _is_plain(x)
-        if not is_plain or (recipe := self._recipe(codec, True)) is None:
+        is_plain = type(x) is Tensor and x.dtype is torch.float32 and not x.is_sparse and x.is_cpu and x.is_contiguous()
+        if not is_plain or not (size := x.numel()) or (recipe := self._recipe(codec, True)) is None:
             return False
-        data = x.new_empty(recipe.storages[1].nbytes(size := x.numel()), dtype=torch.uint8)
-        self._batches[recipe].append(Member(size, (x, data), (0, key), (None, self._lost)))
-        self._packed.append((parameter, state, name, PackedTensor.of_bytes(codec, data, x.shape, False), x, key))
+        if type(spare) is not PackedTensor or spare.packed.invalid is not False or not spare.holds(codec, x.shape, _CPU):
+            data = x.new_empty(recipe.storages[1].nbytes(size), dtype=torch.uint8)
+            spare = PackedTensor.of_bytes(codec, data, x.shape, False)
+        self._batches[recipe].append(Member(size, (x, spare.packed.data), (0, key), (None, self._lost)))
+        self._packed.append((parameter, state, name, spare, x, key))
         return True
 
     def run(self) -> None:
@@ -76,4 +78,4 @@ class Transfers:
 
 
 def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.is_contiguous() and x.numel() > 0 and dispatch.can_address(x)
+    return x.is_cpu and x.is_contiguous() and dispatch.can_address(x)

@@ -34,6 +34,18 @@ def measured():
         qgrad.Quantizer("q4.4", zero_clipped_grad=True)(X.clone().requires_grad_())
 
 
+def fused(kind, dtype=torch.float32, settings=None, **options):
+    def step():
+        weight = X.to(dtype, copy=True).requires_grad_()
+        optimizer = qgrad.quantize_optimizer(kind([weight], **settings or {}), fused=True, **options)
+        weight.grad = X.to(dtype, copy=True)
+        optimizer.step()
+
+    return step
+
+
+EIGHT_BITS = {"default": "dyn8", "second_moments": "udyn8:sr"}
+FOUR_BITS = {"default": "dyn4:sr", "second_moments": "udyn4:sr"}
 SEARCHED = {"kind": "codebook", "values": [1 + i / 4000 for i in range(700)], "rounding": "stochastic"}
 CONTIGUOUS = {
     **{name: round_trip(name) for name in ("q4.12", "q4.12:sr", "q3.2:wrap:rna", "q4.4:nosat:floor", "bf16:sr")},
@@ -50,6 +62,8 @@ CONTIGUOUS = {
     "hadamard along the first axis": lambda: dispatch.hadamard(X, 32, -2),
     "meter": measured,
     "fingerprint": lambda: dispatch.fingerprint(X),
+    "fused 8-bit AdamW": fused(torch.optim.AdamW, buffers=EIGHT_BITS, packed=True),
+    "fused SGD": fused(torch.optim.SGD, settings={"momentum": 0.9}, weights="q4.12:sr", grads="q4.12", buffers="q4.12"),
 }
 OTHERS = {
     **{f"{name} packed": packing(name) for name in ("q3.3", "nvfp4", "uint4@64:sr", "dyn8", "smaq:range", "s2fp8")},
@@ -58,6 +72,15 @@ OTHERS = {
     "transposed": round_trip("mxfp4:sr", X.T),
     "past 2^31 values": lambda: qgrad.codec("q4.12:sr").overwrite(torch.empty(2**31 + 16, dtype=torch.float16), key=1),
     "key on the device": lambda: qgrad.codec("e4m3:sr")(X, key=torch.tensor(1)),
+    "fused 4-bit AMSGrad with Kahan compensation": fused(
+        torch.optim.Adam,
+        torch.bfloat16,
+        {"amsgrad": True},
+        accumulator="kahan:uint3@32",
+        buffers=FOUR_BITS,
+        packed=True,
+        use_coded_buffers=True,
+    ),
     "smaq clipped": lambda: qgrad.codec("smaq:clip:sample").clipped(X),
     "s2fp8": round_trip("s2fp8:sr"),
     "codes": lambda: dispatch.unpack_codes(dispatch.pack_codes(X > 0, 1), 1, X.numel()),
