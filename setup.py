@@ -14,7 +14,7 @@ SOURCES = Path("qgrad/kernels/native/csrc")
 # Contraction into FMA would change results between instruction sets and back ends.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
 X86_VARIANTS = {
-    "avx2": ["-mavx2", "-mf16c"],
+    "avx2": ["-mavx2", "-mf16c", "-mfma"],
     "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
 }
 

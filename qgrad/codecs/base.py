@@ -11,6 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from qgrad import registry
 from qgrad.codecs.names import spelling
 from qgrad.codecs.packed import Packed
+from qgrad.kernels.formats import Element
+from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -212,6 +214,10 @@ class Codec:
             return super().__reduce_ex__(protocol)
         # Only the fields, so that a pickle does not depend on how the kernels describe a format.
         return _construct, (type(self), self._own_fields())
+
+    def _on_kernels(self, x: Tensor, axis: int | None) -> tuple[Element, Grouping | None, Tensor | None] | None:
+        """The format, groups and range, if its round trip and `clipped` are just the kernels' under those."""
+        return None
 
     def _own_fields(self) -> dict[str, Any]:
         own: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
 from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
 from qgrad.common.torch_private import after_backward, backward_task
+from qgrad.kernels.shortcuts import count_updates
 from qgrad.metrics.site import Site
 from qgrad.metrics.tally import Reading, Tally, measure
 
@@ -212,19 +212,31 @@ def record(
     `parameter` is the one that `x` is, or is the gradient of. It counts once per `occasion`.
     """
     if x.numel():
-        parameter = None if parameter is None else as_optimized(parameter)
-        coding = _Coding(site, tag, str(codec), measure(codec, x, coded, axis), parameter, occasion, in_totals)
-        for meter in active:
-            with _lock:
-                meter._unread.append(coding)
-            if len(meter._unread) >= _MOST_UNREAD:
-                meter._read()
+        record_reading(site, tag, codec, measure(codec, x, coded, axis), parameter, occasion, in_totals)
+
+
+def record_reading(
+    site: Site,
+    tag: str,
+    codec: Codec,
+    reading: Reading,
+    parameter: Tensor | None,
+    occasion: object,
+    in_totals: bool = True,
+) -> None:
+    """`record`, of a coding that has been measured already."""
+    parameter = None if parameter is None else as_optimized(parameter)
+    coding = _Coding(site, tag, str(codec), reading, parameter, occasion, in_totals)
+    for meter in active:
+        with _lock:
+            meter._unread.append(coding)
+        if len(meter._unread) >= _MOST_UNREAD:
+            meter._read()
 
 
 def record_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> None:
     """Tell the active meters that a step moved weights from `before` to `wanted`, stored as `kept`."""
-    moved = wanted != before
-    counts = torch.stack([moved.count_nonzero(), (moved & (kept == before)).count_nonzero()])
+    counts = count_updates(before, wanted, kept)
     for meter in active:
         meter._unread_updates.append(counts)
 

@@ -7,9 +7,11 @@ from typing import Literal
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
+from qgrad.codecs.coding import Coding
 from qgrad.common.torch_private import never_compiled
 from qgrad.metrics import meter
 from qgrad.metrics.site import Site
+from qgrad.metrics.tally import measure_round_trip
 
 When = Literal["forward", "backward", "step", "saved"]
 
@@ -57,6 +59,20 @@ def report(
         return
     occasions = {"step": meter.OPTIMIZER_STEP, "forward": meter.forward_pass(), "backward": meter.backward_pass()}
     meter.record(site, tag, codec, x, coded, axis, parameter, occasions.get(when), in_totals)
+
+
+@never_compiled
+def report_round_trip(
+    site: Site, tag: str, coding: Coding, x: Tensor, key: int, parameter: Tensor | None, overwrite: bool
+) -> bool:
+    """For an optimizer's step: make the round trip and `report` it in one pass, with no second tensor.
+
+    With `overwrite`, the result replaces `x`. Returns False, having done nothing, for a codec that has no such pass.
+    """
+    if (reading := measure_round_trip(coding.codec, x, key, coding.axis, overwrite)) is None:
+        return False
+    meter.record_reading(site, tag, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
+    return True
 
 
 @contextmanager

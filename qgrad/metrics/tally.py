@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qgrad.codecs.base import FLOAT_BITS, Codec
-from qgrad.kernels import dispatch
+from qgrad.kernels import dispatch, shortcuts
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,17 @@ class Tally:
     high: float = -math.inf
 
     def __add__(self, other: "Tally") -> "Tally":
-        sums = {field.name: getattr(self, field.name) + getattr(other, field.name) for field in fields(self)}
-        sums.update(low=min(self.low, other.low), high=max(self.high, other.high))
-        return Tally(**sums)
+        return Tally(
+            self.values + other.values,
+            self.bits + other.bits,
+            self.clipped + other.clipped,
+            self.nonzero + other.nonzero,
+            self.underflowed + other.underflowed,
+            self.signal + other.signal,
+            self.noise + other.noise,
+            min(self.low, other.low),
+            max(self.high, other.high),
+        )
 
     def compression(self) -> dict[str, float]:
         """The sizes in bits, and their ratio."""
@@ -78,10 +86,23 @@ class Reading(NamedTuple):
         return Tally(self.values, int(bits), int(clipped), int(nonzero), int(underflowed), *rest)
 
 
-@torch.no_grad()
 def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading:
     """What `codec` did in turning the non-empty `x` into `coded`. It does not wait for the device."""
-    x, coded = x.detach(), coded.detach()
-    clipped = codec.clipped(x, axis).bool()
-    clipped = clipped.reshape(x.shape) if clipped.numel() == x.numel() else clipped.expand_as(x)
-    return Reading(x.numel(), codec.size_bits(x, axis), dispatch.tally(x, coded, clipped))
+    x = x.detach()
+    with torch.no_grad():
+        if (format_and_scales := codec._on_kernels(x, axis)) is not None:
+            sums = shortcuts.tally_coded(x, coded, *format_and_scales)
+        else:
+            clipped = codec.clipped(x, axis).bool()
+            clipped = clipped.reshape(x.shape) if clipped.numel() == x.numel() else clipped.expand_as(x)
+            sums = dispatch.tally(x, coded.detach(), clipped)
+        return Reading(x.numel(), codec.size_bits(x, axis), sums)
+
+
+def measure_round_trip(codec: Codec, x: Tensor, key: int, axis: int | None, overwrite: bool) -> Reading | None:
+    """`measure` of the round trip, which replaces `x` or is dropped. None, with nothing done, unless kernels can."""
+    if not x.numel() or (format_and_scales := codec._on_kernels(x, axis)) is None:
+        return None
+    element, grouping, given = format_and_scales
+    bits = codec.size_bits(x, axis)
+    return Reading(x.numel(), bits, shortcuts.tally_round_trip(x, element, key, grouping, given, overwrite))

@@ -8,7 +8,7 @@ from torch import Tensor
 from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import is_sharded, sharded_like, whole
 from qgrad.metrics import meter
-from qgrad.metrics.reporting import report
+from qgrad.metrics.reporting import report, report_round_trip
 from qgrad.metrics.site import Site
 from qgrad.optim.state.packed_tensor import PackedTensor
 
@@ -43,9 +43,12 @@ class Coder:
         x = torch.view_as_real(x) if x.is_complex() else x
         values = self.coding.values(x)
         guard_sign = self.keep_sign and not codec.keeps_sign
-        if not meter.active and not guard_sign and (values is x or x.is_contiguous()):
-            codec.overwrite(values, self.key, axis)
-            return
+        if not guard_sign and (values is x or x.is_contiguous()):
+            if not meter.active:
+                codec.overwrite(values, self.key, axis)
+                return
+            if self._report_round_trip(values, overwrite=True):
+                return
         coded = codec(values, self.key, axis)
         if guard_sign:
             coded = torch.where((values < 0).any(), coded, coded.clamp(min=0))
@@ -63,9 +66,14 @@ class Coder:
         values = self.coding.values(real)
         nonneg = self.keep_sign and not codec.keeps_sign and ~(values < 0).any()
         held = PackedTensor(codec.encode(values, self.key, axis), tuple(real.shape), x.is_complex(), nonneg)
-        if meter.active:
+        decodes_to_round_trip = nonneg is False and held.packed.invalid is False
+        if meter.active and not (decodes_to_round_trip and self._report_round_trip(values, overwrite=False)):
             self._report(values, replace(held, shape=tuple(values.shape), is_complex=False).decode(values))
         return held
+
+    def _report_round_trip(self, values: Tensor, overwrite: bool) -> bool:
+        site = Site(self.path, self.tag, self.coding.codec)
+        return report_round_trip(site, self.tag, self.coding, values, self.key, self.parameter, overwrite)
 
     def _report(self, values: Tensor, coded: Tensor) -> None:
         codec, axis = self.coding

@@ -27,11 +27,21 @@ def test_every_length_is_checked(native, monkeypatch, name):
             groups._replace(length=101),
             groups._replace(block=0),
             Groups(2**40, 2**40, 1, 1, 1),
-            None,
         ):
             monkeypatch.setattr(calls, "groups_in", lambda *_, wrong=wrong: wrong)
             with pytest.raises(ValueError, match="qgrad kernel"):
                 calls.round_values(x, codec.element(), 0, grouping, None)
+        with pytest.raises((ValueError, TypeError)):
+            calls.round_values(x, codec.element(), 0, None, None)
+
+
+def test_a_layout_must_cover_its_tensor(native):
+    from qgrad.kernels.native.memory import in_memory
+
+    x, record = torch.ones(12), qgrad.codec("q3.3").element().record
+    for matrix in ((5, 2), (2, 0), (2, -6), (2**40, 2**40)):
+        with pytest.raises(ValueError, match="qgrad kernel"):
+            native.round_values(12, 0, 1, record, *in_memory(x, 0, matrix), x.data_ptr(), x.nbytes)
 
 
 def test_a_matmul_checks_its_lengths_and_its_format(native):
@@ -67,6 +77,11 @@ def test_malformed_calls_raise(native):
             native.hadamard,
             native.tally,
             native.smaq_round,
+            native.smaq_encode,
+            native.smaq_decode,
+            native.s2fp8_round,
+            native.tally_round_trip,
+            native.count_updates,
             native.unpack_codes,
         ):
             with pytest.raises((ValueError, TypeError, OverflowError)):

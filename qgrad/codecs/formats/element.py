@@ -216,6 +216,13 @@ class ElementCodec(RoundingCodec, KernelCodec):
         self._check(x, key)
         return dispatch.round_and_find_clipped(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
+    def _on_kernels(self, x: Tensor, axis: int | None) -> tuple[Element, Grouping | None, Tensor | None] | None:
+        cls = type(self)
+        if cls.round_and_find_clipped is not ElementCodec.round_and_find_clipped or x.dtype not in DTYPES:
+            return None
+        is_own = cls.pack is KernelCodec.pack and cls.unpack is KernelCodec.unpack and cls.encode is Codec.encode
+        return (self._elements[x.dtype], *self._scaling(x, axis)) if is_own else None
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # One pass would skip an override of these, be it the class's own or a mixin's.

@@ -7,6 +7,7 @@ from torch import Tensor
 from qgrad.codecs.base import Codec
 from qgrad.codecs.packed import Packed
 from qgrad.kernels import dispatch
+from qgrad.kernels.formats import Element
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
@@ -37,6 +38,9 @@ class Ranged(Codec):
     def round_and_find_clipped(self, x: Tensor, key: Key = None, axis: int | None = None) -> tuple[Tensor, Tensor]:
         self._check(x, key)
         return dispatch.round_and_find_clipped(x, self.codec.element(x.dtype), key, *self._scaling(x, axis))
+
+    def _on_kernels(self, x: Tensor, axis: int | None) -> tuple[Element, Grouping | None, Tensor | None]:
+        return self.codec.element(x.dtype), *self._scaling(x, axis)
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
         return self.codec.size_bits(x, axis)

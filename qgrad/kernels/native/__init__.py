@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 
-from qgrad.kernels.native import calls
 from qgrad.kernels.native.calls import (
     decode,
     encode,
@@ -16,13 +15,16 @@ from qgrad.kernels.native.calls import (
     pack_codes,
     round_and_find_clipped,
     round_values,
-    tally,
     unpack_codes,
 )
-from qgrad.kernels.portable import s2fp8, smaq, statistics
-from qgrad.kernels.portable.loops import Loops
+from qgrad.kernels.native.s2fp8 import s2fp8_decode, s2fp8_encode, s2fp8_round
+from qgrad.kernels.native.smaq import smaq_counts, smaq_decode, smaq_encode, smaq_round
+from qgrad.kernels.native.sums import LOOPS, count_updates, tally, tally_coded, tally_round_trip
+from qgrad.kernels.portable import statistics
+from qgrad.kernels.portable.smaq import clipped
 
 __all__ = [
+    "count_updates",
     "decode",
     "encode",
     "find_clipped",
@@ -33,21 +35,20 @@ __all__ = [
     "pack_codes",
     "round_and_find_clipped",
     "round_values",
+    "s2fp8_decode",
+    "s2fp8_encode",
+    "s2fp8_round",
+    "smaq_counts",
+    "smaq_decode",
+    "smaq_encode",
+    "smaq_round",
     "tally",
+    "tally_coded",
+    "tally_round_trip",
     "unpack_codes",
 ]
 
 NAME = "native"
-_LOOPS = Loops(
-    lambda count: count,  # one piece: a call's random bits start at index 0
-    calls.moments,
-    calls.unscaled_codes,
-    pack_codes,
-    unpack_codes,
-    calls.smaq_codes,
-    calls.smaq_values,
-    calls.smaq_rounded,
-)
 
 
 def supports(operation: str, device: torch.device, in_float64: bool) -> bool:
@@ -55,12 +56,5 @@ def supports(operation: str, device: torch.device, in_float64: bool) -> bool:
     return device.type == "cpu" and not in_float64
 
 
-mean_magnitudes = partial(statistics.mean_magnitudes, _LOOPS)
-smaq_round = partial(smaq.round_trip, _LOOPS)
-smaq_clipped = partial(smaq.clipped, _LOOPS)
-smaq_counts = partial(smaq.counts, _LOOPS)
-smaq_encode = partial(smaq.encode, _LOOPS)
-smaq_decode = partial(smaq.decode, _LOOPS)
-s2fp8_round = partial(s2fp8.round_trip, _LOOPS)
-s2fp8_encode = partial(s2fp8.encode, _LOOPS)
-s2fp8_decode = partial(s2fp8.decode, _LOOPS)
+mean_magnitudes = partial(statistics.mean_magnitudes, LOOPS)
+smaq_clipped = partial(clipped, LOOPS)

@@ -1,4 +1,4 @@
-"""Hands contiguous float32 memory to the C++ extension.
+"""The element codecs and the smaller operations on the C++ extension.
 
 Each function does what its namesake in `portable` does.
 """
@@ -11,83 +11,77 @@ import torch
 from torch import Tensor, empty_like, float32, get_num_threads
 
 import qgrad.kernels._native as _native
-from qgrad.kernels.formats import Element, Smaq
+from qgrad.kernels.formats import Element
 from qgrad.kernels.layout import Grouping, groups_in, laid_out_like
-from qgrad.kernels.portable.elements.values import by_blocks, kept_positive
+from qgrad.kernels.native.memory import (
+    PLAIN,
+    addresses,
+    buffer,
+    empty,
+    in_logical_order,
+    in_memory,
+    is_plain,
+    memory_order,
+    plain,
+    work,
+)
+from qgrad.kernels.portable.elements.values import by_blocks
 from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
 from qgrad.kernels.portable.hadamard import SIGNS_KEY, padded
 from qgrad.kernels.portable.matmul import narrowed
-from qgrad.kernels.portable.statistics import SUM_SPAN
-from qgrad.kernels.random import Noise
 
 
-def _is_plain(x: Tensor) -> bool:
-    return x.dtype is float32 and x.is_contiguous() and not x.is_neg()
-
-
-def _plain(x: Tensor) -> Tensor:
-    return x if _is_plain(x) else x.detach().resolve_neg().to(float32).contiguous()
-
-
-def _empty(shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _buffer(x: Tensor) -> tuple[int, int]:
-    if not (x.is_cpu and x.is_contiguous()):
-        raise ValueError("A native kernel needs contiguous CPU memory.")
-    return x.data_ptr(), x.nbytes
-
-
-def _key(key: int | Tensor) -> int:
-    return int(key) % (1 << 64)
-
-
-def _run(
+def run(
     kernel: Any,
     element: Element,
     key: int | Tensor,
+    shape: Sequence[int],
     grouping: Grouping | None,
     given: Tensor | None,
-    shape: Sequence[int],
-    source: Tensor,
-    target: Tensor,
+    *operands: Any,
 ) -> Any:
+    """Call a kernel that takes an element format and its scales."""
     scaling: tuple[Any, ...] = ()
     if (groups := groups_in(shape, grouping)) is not None:
-        scratch, given = _empty(3 * groups.total, float32), None if given is None else _plain(given)
-        scaling = (*groups, *_buffer(scratch), *((None,) if given is None else _buffer(given)))
-    work = math.prod(shape), _key(key), get_num_threads()
-    return kernel(*work, element.record, *scaling, *_buffer(source), *_buffer(target))
+        scratch, given = empty(3 * groups.total, float32), None if given is None else plain(given)
+        scaling = (*groups, *buffer(scratch), *((None,) if given is None else buffer(given)))
+    return kernel(*work(math.prod(shape), key), element.record, *scaling, *operands)
 
 
 def _rounded(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, in_place: bool
 ) -> Tensor:
-    """The float32 round trip: over the source if that is our own copy or the caller allows it."""
-    source = _plain(x)
-    target = source if in_place or source.data_ptr() != x.data_ptr() else empty_like(source)
-    _run(_native.round_values, element, key, grouping, given, x.shape, source, target)
-    return kept_positive(target, element)
+    """The round trip: over the source if that is our own copy or the caller allows it."""
+    # Only random bits depend on where a value is, and the order of memory is the quicker one.
+    if element.rounding != "stochastic" and (order := memory_order(x, grouping, given)):
+        source, values = x, in_memory(x, element.least)
+    else:
+        (source, values), order = in_logical_order(x, element.least), (x.shape, grouping)
+    target = source if in_place or source is not x else empty_like(x)
+    run(_native.round_values, element, key, *order, given, *values, target.data_ptr(), target.nbytes)
+    return target if in_place or source is x else laid_out_like(target, x)
 
 
 def round_values(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> Tensor:
     """The round trip."""
-    if grouping is None and _is_plain(x):  # small tensors feel every call
+    if grouping is None and is_plain(x):  # small tensors feel every call
         target, size = empty_like(x), x.nbytes
+        key, threads = int(key) % (1 << 64), get_num_threads()
         _native.round_values(
-            size >> 2, _key(key), get_num_threads(), element.record, x.data_ptr(), size, target.data_ptr(), size
+            size >> 2, key, threads, element.record, PLAIN, x.data_ptr(), size, target.data_ptr(), size
         )
         return target
+    if grouping is None or not grouping.square:
+        return _rounded(x, element, key, grouping, given, False)
     return laid_out_like(by_blocks(lambda x, by: _rounded(x, element, key, by, given, False), x, grouping), x)
 
 
 def overwrite(x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None) -> None:
     """The round trip, in place."""
     result = _rounded(x, element, key, grouping, given, True)
-    if result.data_ptr() != x.data_ptr():
+    if result is not x:
         x.detach().copy_(result)
     else:
         torch.autograd.graph.increment_version(x)
@@ -95,10 +89,14 @@ def overwrite(x: Tensor, element: Element, key: int | Tensor, grouping: Grouping
 
 def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
     """A mask of the values out of range."""
+    if order := memory_order(x, grouping, given):
+        mask = empty_like(x, dtype=torch.bool)
+        run(_native.find_clipped, element, 0, *order, given, *in_memory(x), mask.data_ptr(), mask.nbytes)
+        return mask
 
     def find(x: Tensor, grouping: Grouping | None) -> Tensor:
-        mask = _empty(x.shape, torch.bool)
-        _run(_native.find_clipped, element, 0, grouping, given, x.shape, _plain(x), mask)
+        (x, values), mask = in_logical_order(x), empty(x.shape, torch.bool)
+        run(_native.find_clipped, element, 0, x.shape, grouping, given, *values, *buffer(mask))
         return mask
 
     return laid_out_like(by_blocks(find, x, grouping), x, torch.bool)
@@ -115,13 +113,9 @@ def encode(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> tuple[Tensor, bool]:
     """The packed bytes, and whether some value had no code."""
-    data = _empty(sum(element.section_bytes(x.numel(), grouping.total(x.shape) if grouping else 0)), torch.uint8)
-    return data, _run(_native.encode, element, key, grouping, given, x.shape, _plain(x), data)
-
-
-def unscaled_codes(x: Tensor, element: Element, noise: Noise) -> Tensor:
-    """One byte for each value, in an 8-bit format without a scale."""
-    return encode(x, element, noise.key, None, None)[0]
+    x, values = in_logical_order(x)
+    data = empty(sum(element.section_bytes(x.numel(), grouping.total(x.shape) if grouping else 0)), torch.uint8)
+    return data, run(_native.encode, element, key, x.shape, grouping, given, *values, *buffer(data))
 
 
 def decode(
@@ -132,94 +126,46 @@ def decode(
     dtype: torch.dtype,
     out: Tensor | None,
 ) -> Tensor:
-    """The values of packed bytes, in the float32 `out` if that is given."""
-    values = _empty(shape, float32) if out is None else out.view(shape)
-    _run(_native.decode, element, 0, grouping, None, shape, data.contiguous(), values)
-    return values if dtype is float32 else kept_positive(values, element).to(dtype)
+    """The values of packed bytes, in `out` if that is given and they are float32."""
+    data, values = data.contiguous(), empty(shape, dtype) if out is None or dtype is not float32 else out.view(shape)
+    buffer(values)  # raises for an `out` with gaps
+    run(_native.decode, element, 0, shape, grouping, None, *buffer(data), *in_memory(values, element.least))
+    return values
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """The low `bits` of each code, back to back."""
-    codes, data = codes.to(torch.int32).contiguous(), _empty((codes.numel() * bits + 7) // 8, torch.uint8)
-    _native.pack_codes(codes.numel(), 0, get_num_threads(), bits, *_buffer(codes), *_buffer(data))
+    codes, data = codes.to(torch.int32).contiguous(), empty((codes.numel() * bits + 7) // 8, torch.uint8)
+    _native.pack_codes(codes.numel(), 0, get_num_threads(), bits, *buffer(codes), *buffer(data))
     return data
 
 
 def unpack_codes(data: Tensor, bits: int, count: int) -> Tensor:
     """`count` codes of fewer than 32 bits."""
-    data, codes = data.contiguous(), _empty(count, torch.int32)
-    _native.unpack_codes(count, 0, get_num_threads(), bits, *_buffer(data), *_buffer(codes))
+    data, codes = data.contiguous(), empty(count, torch.int32)
+    _native.unpack_codes(count, 0, get_num_threads(), bits, *buffer(data), *buffer(codes))
     return codes
 
 
 def fingerprint(codes: Tensor) -> Tensor:
     """Of 16-bit or 32-bit integers."""
-    codes, result = codes.to(torch.int32).contiguous(), _empty((), torch.int64)
-    _native.fingerprint(codes.numel(), FINGERPRINT_KEY, get_num_threads(), *_buffer(codes), *_buffer(result))
+    (codes, words), result = in_logical_order(codes), empty((), torch.int64)
+    _native.fingerprint(*work(codes.numel(), FINGERPRINT_KEY), *words, *buffer(result))
     return result
-
-
-def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:
-    """Count, sum and sum of squares of each row's finite values."""
-    source, (count, length) = _plain(rows), rows.shape
-    partial, sums = _empty(3 * count * -(-length // SUM_SPAN), torch.float64), _empty((3, count), torch.float64)
-    buffers = *_buffer(source), *_buffer(partial), *_buffer(sums)
-    _native.moments(rows.numel(), 0, get_num_threads(), count, of_magnitudes, *buffers)
-    return sums
-
-
-def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
-    """The Meter's statistics."""
-    sources = _plain(x), _plain(coded), clipped.contiguous()
-    partial, sums = _empty(7 * -(-x.numel() // SUM_SPAN), torch.float64), _empty(7, torch.float64)
-    _native.tally(
-        x.numel(), 0, get_num_threads(), *(part for each in (*sources, partial, sums) for part in _buffer(each))
-    )
-    return sums
 
 
 def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
     """The random Hadamard transform along axis -1 or -2."""
-    source = _plain(padded(x.detach(), width, axis))
-    target = source if source.data_ptr() != x.data_ptr() else _empty(source.shape, float32)
+    source = plain(padded(x.detach(), width, axis))
+    target = source if source.data_ptr() != x.data_ptr() else empty(source.shape, float32)
     inner = 1 if axis == -1 else x.shape[-1]
-    _native.hadamard(source.numel(), SIGNS_KEY, get_num_threads(), width, inner, *_buffer(source), *_buffer(target))
+    _native.hadamard(source.numel(), SIGNS_KEY, get_num_threads(), width, inner, *buffer(source), *buffer(target))
     return target
 
 
 def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: int | Tensor) -> Tensor:
     """The product of (batches, rows, depth) and (batches, depth, columns)."""
-    dtype, a, b, target = a.dtype, _plain(a), _plain(b), _empty((*a.shape[:2], b.shape[2]), float32)
-    work = target.numel(), _key(key), get_num_threads()
-    sizes, buffers = (*a.shape, b.shape[2], chunk or 0), (*_buffer(a), *_buffer(b), *_buffer(target))
-    _native.matmul(*work, element.record, *sizes, element.low, element.high, *buffers)
+    dtype, a, b, target = a.dtype, plain(a), plain(b), empty((*a.shape[:2], b.shape[2]), float32)
+    sizes, buffers = (*a.shape, b.shape[2], chunk or 0), addresses(a, b, target)
+    _native.matmul(*work(target.numel(), key), element.record, *sizes, element.low, element.high, *buffers)
     return narrowed(target, held, dtype)
-
-
-def _smaq(kernel: Any, source: Tensor, smaq: Smaq, statistics: Tensor, key: int | Tensor, dtype: torch.dtype) -> Tensor:
-    statistics, target = _plain(statistics), _empty(source.shape, dtype)
-    kernel(
-        source.numel(),
-        _key(key),
-        get_num_threads(),
-        smaq.record,
-        *_buffer(statistics),
-        *_buffer(source),
-        *_buffer(target),
-    )
-    return target
-
-
-def smaq_rounded(x: Tensor, smaq: Smaq, statistics: Tensor, noise: Noise) -> Tensor:
-    """SmaQ's round trip of a float32 tensor."""
-    return _smaq(_native.smaq_round, _plain(x), smaq, statistics, noise.key, float32)
-
-
-def smaq_codes(x: Tensor, smaq: Smaq, statistics: Tensor, noise: Noise) -> Tensor:
-    """SmaQ's codes of a float32 tensor."""
-    return _smaq(_native.smaq_codes, _plain(x), smaq, statistics, noise.key, torch.int32)
-
-
-def smaq_values(codes: Tensor, smaq: Smaq, statistics: Tensor) -> Tensor:
-    """What SmaQ's codes stand for."""
-    return _smaq(_native.smaq_values, codes.to(torch.int32).contiguous(), smaq, statistics, 0, float32)

@@ -12,15 +12,12 @@ from qgrad.kernels.portable.elements.values import (
     overwrite,
     round_and_find_clipped,
     round_values,
-    unscaled_codes,
 )
 from qgrad.kernels.portable.fingerprint import fingerprint
 from qgrad.kernels.portable.hadamard import hadamard
-from qgrad.kernels.portable.loops import Loops
 from qgrad.kernels.portable.matmul import matmul
 from qgrad.kernels.portable.packing import pack_codes, unpack_codes
-from qgrad.kernels.portable.pieces import piece_length
-from qgrad.kernels.portable.statistics import tally
+from qgrad.kernels.portable.statistics import LOOPS, tally
 
 __all__ = [
     "decode",
@@ -38,9 +35,6 @@ __all__ = [
 ]
 
 NAME = "portable"
-_LOOPS = Loops(
-    piece_length, statistics.moments, unscaled_codes, pack_codes, unpack_codes, smaq.codes, smaq.values, smaq.rounded
-)
 _SUMMING_IN_FLOAT64 = ("mean_magnitudes", "smaq", "s2fp8", "matmul", "tally")
 
 
@@ -49,12 +43,7 @@ def supports(operation: str, device: torch.device, in_float64: bool) -> bool:
     return device.type != "mps" or not (in_float64 or operation.startswith(_SUMMING_IN_FLOAT64))
 
 
-mean_magnitudes = partial(statistics.mean_magnitudes, _LOOPS)
-smaq_round = partial(smaq.round_trip, _LOOPS)
-smaq_clipped = partial(smaq.clipped, _LOOPS)
-smaq_counts = partial(smaq.counts, _LOOPS)
-smaq_encode = partial(smaq.encode, _LOOPS)
-smaq_decode = partial(smaq.decode, _LOOPS)
-s2fp8_round = partial(s2fp8.round_trip, _LOOPS)
-s2fp8_encode = partial(s2fp8.encode, _LOOPS)
-s2fp8_decode = partial(s2fp8.decode, _LOOPS)
+mean_magnitudes = partial(statistics.mean_magnitudes, LOOPS)
+smaq_round, smaq_clipped, smaq_counts = smaq.round_trip, partial(smaq.clipped, LOOPS), smaq.counts
+smaq_encode, smaq_decode = smaq.encode, smaq.decode
+s2fp8_round, s2fp8_encode, s2fp8_decode = s2fp8.round_trip, s2fp8.encode, s2fp8.decode

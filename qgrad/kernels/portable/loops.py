@@ -1,12 +1,9 @@
-"""The inner loops of SmaQ, S2FP8 and the mean magnitude, whose outer steps the native back end shares."""
+"""What differs between the portable and the native back end in the steps around ordered sums, which they share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
-
-from qgrad.kernels.formats import Element, Smaq
-from qgrad.kernels.random import Noise
 
 
 class Loops(NamedTuple):
@@ -14,9 +11,3 @@ class Loops(NamedTuple):
 
     piece_length: Callable[[int], int]
     moments: Callable[[Tensor, bool], Tensor]
-    unscaled_codes: Callable[[Tensor, Element, Noise], Tensor]
-    pack_codes: Callable[[Tensor, int], Tensor]
-    unpack_codes: Callable[[Tensor, int, int], Tensor]
-    smaq_codes: Callable[[Tensor, Smaq, Tensor, Noise], Tensor]
-    smaq_values: Callable[[Tensor, Smaq, Tensor], Tensor]
-    smaq_rounded: Callable[[Tensor, Smaq, Tensor, Noise], Tensor]

@@ -13,10 +13,10 @@ from torch import Tensor
 from qgrad.kernels.formats import HEADER_BYTES, Float
 from qgrad.kernels.layout import laid_out_like
 from qgrad.kernels.portable.elements.minifloat import float_values
-from qgrad.kernels.portable.loops import Loops
+from qgrad.kernels.portable.elements.values import unscaled_codes
 from qgrad.kernels.portable.packing import pack_floats, unpack_floats
-from qgrad.kernels.portable.pieces import joined, pieces
-from qgrad.kernels.portable.statistics import moments_of_pieces
+from qgrad.kernels.portable.pieces import joined, piece_length, pieces
+from qgrad.kernels.portable.statistics import LOOPS, moments_of_pieces
 from qgrad.kernels.random import Noise
 
 _TOP = 15  # where the largest logarithm goes
@@ -28,9 +28,9 @@ def _logarithms(x: Tensor) -> Tensor:
     return x.double().abs().log2()
 
 
-def _squeeze(loops: Loops, x: Tensor, e5m2: Float, key: int | Tensor) -> tuple[Tensor, Iterator[Tensor]]:
+def _squeeze(x: Tensor, e5m2: Float, key: int | Tensor) -> tuple[Tensor, Iterator[Tensor]]:
     """(a, b), and the codes of each piece."""
-    length, peaks = loops.piece_length(x.numel()), []
+    length, peaks = piece_length(x.numel()), []
     only = _logarithms(x.detach().reshape(-1)) if length >= x.numel() else None
 
     def rounded_logarithms() -> Iterator[Tensor]:
@@ -39,7 +39,7 @@ def _squeeze(loops: Loops, x: Tensor, e5m2: Float, key: int | Tensor) -> tuple[T
             peaks.append(logs.nan_to_num(-math.inf, -math.inf, -math.inf).amax())
             yield logs
 
-    count, total, _ = moments_of_pieces(loops, rounded_logarithms(), x.numel())
+    count, total, _ = moments_of_pieces(LOOPS, rounded_logarithms(), x.numel())
     mean = total / count.clamp(min=1)
     a = _TOP / (torch.stack(peaks).amax() - mean).clamp(min=_TOP / _MOST_STRETCH)
     header = torch.stack([a, -a * mean]).float()
@@ -49,7 +49,7 @@ def _squeeze(loops: Loops, x: Tensor, e5m2: Float, key: int | Tensor) -> tuple[T
             logs = (_logarithms(piece) if only is None else only) * header[0] + header[1]
             # Between zero and the smallest code, go by the value itself: a large a would send near neighbours to zero.
             logs = torch.where(logs < _BOTTOM, (logs - _BOTTOM) / header[0] + _BOTTOM, logs)
-            yield loops.unscaled_codes(logs.exp2().float().copysign(piece).float(), e5m2, Noise(key, start))
+            yield unscaled_codes(logs.exp2().float().copysign(piece).float(), e5m2, Noise(key, start))
 
     return header, codes()
 
@@ -61,21 +61,21 @@ def _entries(header: Tensor, e5m2: Float, dtype: torch.dtype) -> Tensor:
     return sizes.copysign(squeezed).to(dtype)
 
 
-def round_trip(loops: Loops, x: Tensor, e5m2: Float, key: int | Tensor) -> Tensor:
+def round_trip(x: Tensor, e5m2: Float, key: int | Tensor) -> Tensor:
     """The decoded values."""
-    header, codes = _squeeze(loops, x, e5m2, key)
+    header, codes = _squeeze(x, e5m2, key)
     entries = _entries(header, e5m2, x.dtype)
     return laid_out_like(joined((entries.index_select(0, part.int()) for part in codes), x.numel()).view(x.shape), x)
 
 
-def encode(loops: Loops, x: Tensor, e5m2: Float, key: int | Tensor) -> Tensor:
+def encode(x: Tensor, e5m2: Float, key: int | Tensor) -> Tensor:
     """a and b, then the e5m2 codes."""
-    header, codes = _squeeze(loops, x, e5m2, key)
+    header, codes = _squeeze(x, e5m2, key)
     return joined(itertools.chain([pack_floats(header)], codes), x.numel() + HEADER_BYTES)
 
 
-def decode(loops: Loops, data: Tensor, e5m2: Float, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def decode(data: Tensor, e5m2: Float, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The values of packed bytes."""
     entries, codes = _entries(unpack_floats(data[:HEADER_BYTES]), e5m2, dtype), data[HEADER_BYTES:]
-    parts = (entries.index_select(0, part.int()) for _, part in pieces(codes, loops.piece_length(len(codes))))
+    parts = (entries.index_select(0, part.int()) for _, part in pieces(codes, piece_length(len(codes))))
     return joined(parts, len(codes)).view(shape)

@@ -15,9 +15,9 @@ from qgrad.kernels.formats import HEADER_BYTES, LARGEST_SCALE, SMALLEST_SCALE, S
 from qgrad.kernels.layout import laid_out_like
 from qgrad.kernels.portable.elements.rounding import round_magnitude
 from qgrad.kernels.portable.loops import Loops
-from qgrad.kernels.portable.packing import pack_floats, unpack_floats
-from qgrad.kernels.portable.pieces import joined, pieces, spans
-from qgrad.kernels.portable.statistics import moments_of_pieces
+from qgrad.kernels.portable.packing import pack_codes, pack_floats, unpack_codes, unpack_floats
+from qgrad.kernels.portable.pieces import joined, piece_length, pieces, spans
+from qgrad.kernels.portable.statistics import LOOPS, moments_of_pieces
 from qgrad.kernels.random import Noise, random_words
 
 ESCAPE = 2
@@ -59,7 +59,7 @@ def _floats(loops: Loops, x: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((start, piece.float()) for start, piece in pieces(x, loops.piece_length(x.numel())))
 
 
-def _statistics(loops: Loops, x: Tensor, smaq: Smaq) -> Tensor:
+def statistics_of(loops: Loops, x: Tensor, smaq: Smaq) -> Tensor:
     """The mean and the standard deviation of the finite values, in float32."""
     size, used = x.numel(), smaq.sampled_count(x.numel())
     if used < size:
@@ -85,15 +85,15 @@ def _largest(x: Tensor) -> Tensor:
     return torch.where(x.isfinite(), x, -math.inf).amax()
 
 
-def round_trip(loops: Loops, x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
+def round_trip(x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
     """The decoded values."""
     wide = x.detach().float()
-    return laid_out_like(loops.smaq_rounded(wide, smaq, _statistics(loops, wide, smaq), Noise(key)), x)
+    return laid_out_like(rounded(wide, smaq, statistics_of(LOOPS, wide, smaq), Noise(key)), x)
 
 
 def clipped(loops: Loops, x: Tensor, smaq: Smaq) -> Tensor:
     """A mask of the values beyond the outlier threshold."""
-    mean, deviation = _statistics(loops, x, smaq)
+    mean, deviation = statistics_of(loops, x, smaq)
     return laid_out_like(((x.detach().float() - mean) / deviation).abs() > smaq.outlier_threshold, x, torch.bool)
 
 
@@ -101,33 +101,33 @@ def _count(found: Tensor) -> Tensor:
     return torch.stack([(found & 1).count_nonzero(), (found == ESCAPE).count_nonzero()])
 
 
-def counts(loops: Loops, x: Tensor, smaq: Smaq) -> Tensor:
+def counts(x: Tensor, smaq: Smaq) -> Tensor:
     """The outliers and the escapes."""
-    statistics = _statistics(loops, x, smaq)
-    parts = [_count(loops.smaq_codes(piece, smaq, statistics, Noise(0))) for _, piece in _floats(loops, x)]
+    statistics = statistics_of(LOOPS, x, smaq)
+    parts = [_count(codes(piece, smaq, statistics, Noise(0))) for _, piece in _floats(LOOPS, x)]
     return torch.stack(parts).sum(0)
 
 
-def encode(loops: Loops, x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
+def encode(x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
     """The packed bytes."""
-    statistics, more_bits = _statistics(loops, x, smaq), smaq.outlier_bits - smaq.main_bits
+    statistics, more_bits = statistics_of(LOOPS, x, smaq), smaq.outlier_bits - smaq.main_bits
     main, further, escapes = [], [], []
-    for start, piece in _floats(loops, x):
-        found = loops.smaq_codes(piece, smaq, statistics, Noise(key, start))
-        main.append(loops.pack_codes(found, smaq.main_bits))
+    for start, piece in _floats(LOOPS, x):
+        found = codes(piece, smaq, statistics, Noise(key, start))
+        main.append(pack_codes(found, smaq.main_bits))
         further.append((found[(found & 1).bool()] >> smaq.main_bits).to(torch.uint8 if more_bits <= 8 else torch.int32))
         escapes.append(pack_floats(_escaped(piece[found == ESCAPE], smaq)))
-    rest = [loops.pack_codes(torch.cat(further), more_bits)] if more_bits else []
+    rest = [pack_codes(torch.cat(further), more_bits)] if more_bits else []
     return torch.cat([pack_floats(statistics), *main, *rest, *escapes])
 
 
-def decode(loops: Loops, data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def decode(data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The values of packed bytes."""
     count, bits, more_bits = math.prod(shape), smaq.main_bits, smaq.outlier_bits - smaq.main_bits
-    places = list(spans(count, loops.piece_length(count)))
+    places = list(spans(count, piece_length(count)))
 
     def main_codes(start: int, stop: int) -> Tensor:
-        return loops.unpack_codes(data[HEADER_BYTES:][start * bits // 8 : (stop * bits + 7) // 8], bits, stop - start)
+        return unpack_codes(data[HEADER_BYTES:][start * bits // 8 : (stop * bits + 7) // 8], bits, stop - start)
 
     first = main_codes(*places[0])
     tallies = torch.stack([_count(main_codes(*span) if span[0] else first) for span in places])
@@ -135,7 +135,7 @@ def decode(loops: Loops, data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: 
     main_end, further_end, end = smaq.section_ends(count, sum(outliers), sum(escapes))
     if len(data) != end:
         raise WrongLength(end)
-    further = loops.unpack_codes(data[main_end:further_end], more_bits, sum(outliers)) if more_bits else None
+    further = unpack_codes(data[main_end:further_end], more_bits, sum(outliers)) if more_bits else None
     statistics, whole = unpack_floats(data[:HEADER_BYTES]), unpack_floats(data[further_end:]).split(escapes)
 
     def parts() -> Iterator[Tensor]:
@@ -144,6 +144,6 @@ def decode(loops: Loops, data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: 
             escaped = (found == ESCAPE).nonzero().flatten()
             if further is not None:
                 found.index_add_(0, (found & 1).nonzero().flatten(), further.split(outliers)[at] << bits)
-            yield loops.smaq_values(found, smaq, statistics).index_copy_(0, escaped, whole[at]).to(dtype)
+            yield values(found, smaq, statistics).index_copy_(0, escaped, whole[at]).to(dtype)
 
     return joined(parts(), count).view(shape)

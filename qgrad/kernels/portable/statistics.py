@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from qgrad.kernels.layout import Grouping, groups_in, to_squares
 from qgrad.kernels.portable.loops import Loops
-from qgrad.kernels.portable.pieces import pieces
+from qgrad.kernels.portable.pieces import piece_length, pieces
 
 SUM_SPAN = 1024
 
@@ -43,8 +43,11 @@ def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:
     return torch.stack([finite.sum(1).to(values.dtype), total, squares])
 
 
+LOOPS = Loops(piece_length, moments)
+
+
 def moments_of_pieces(loops: Loops, parts: Iterable[Tensor], count: int, of_magnitudes: bool = False) -> Tensor:
-    """The three `moments` of one row of `count` values, from its flat float32 parts."""
+    """The three `moments` of one row of `count` values, from its flat parts."""
     by_span = []
     for part in parts:
         if len(part) == count:
@@ -61,10 +64,10 @@ def mean_magnitudes(loops: Loops, x: Tensor, grouping: Grouping) -> Tensor:
     groups, length = groups_in(x.shape, grouping), loops.piece_length(x.numel())
     assert groups is not None
     if groups.total == 1:
-        sums = moments_of_pieces(loops, (part.float() for _, part in pieces(x, length)), x.numel(), True)[:, None]
+        sums = moments_of_pieces(loops, (part for _, part in pieces(x, length)), x.numel(), True)[:, None]
     else:
         rows = groups.rows(x.detach())
-        sums = torch.cat([loops.moments(some.float(), True) for some in rows.split(-(-length // rows.shape[1]))], 1)
+        sums = torch.cat([loops.moments(some, True) for some in rows.split(-(-length // rows.shape[1]))], 1)
     return (sums[1] / sums[0].clamp(min=1)).float()
 
 

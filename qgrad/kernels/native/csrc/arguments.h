@@ -47,6 +47,48 @@ class Arguments {
     return reinterpret_cast<T*>(address);
   }
 
+  // The work's values are a record of their layout, and a buffer.
+  void* values(Work& work) {
+    const Layout layout = work.layout = record<Layout>();
+    require(uint32_t(layout.dtype) <= BFLOAT16, "unknown dtype");
+    const int64_t matrix = layout.rows > 1 ? product(1, layout.rows, layout.columns) : 1;
+    require(matrix > 0 && work.count % matrix == 0, "the layout does not cover the tensor");
+    return values_like(work);
+  }
+
+  // More values, in the layout that `values` has read.
+  void* values_like(const Work& work) { return buffer<uint8_t>(work.count * bytes_of(work.layout.dtype)); }
+
+  // Values with a layout of their own, which is not transposed.
+  Flat flat(Work work) {
+    const void* data = untransposed(work);
+    return {data, work.layout.dtype};
+  }
+
+  void* untransposed(Work& work) {
+    void* data = values(work);
+    require(work.layout.rows <= 1, "this kernel takes no transposed values");
+    return data;
+  }
+
+  // Room for so many sums of each span of the work.
+  double* partial_sums(const Work& work, int sums) {
+    require(work.count > 0, "there is nothing to sum");
+    return buffer<double>(sums * ((work.count + SUM_SPAN - 1) / SUM_SPAN));
+  }
+
+  SmaqPlace* smaq_places(const Work& work) { return buffer<SmaqPlace>((work.count + TILE - 1) / TILE + 1); }
+
+  // The packed bytes that `places`, which a count has filled in, call for.
+  uint8_t* smaq_bytes(const SmaqJob& job, const SmaqPlace* places) {
+    auto fits = [](int64_t first, int64_t end) { return uint64_t(end) - uint64_t(first) <= TILE; };
+    require(failed_ || (places->outliers == 0 && places->escapes == 0), "the tiles are miscounted");
+    for (int64_t tile = 0; tile * TILE < job.count && !failed_; ++tile)
+      require(fits(places[tile].outliers, places[tile + 1].outliers) && fits(places[tile].escapes, places[tile + 1].escapes),
+              "the tiles are miscounted");
+    return buffer<uint8_t>(failed_ ? 0 : smaq_sections(job, places).end);
+  }
+
   int bits() {
     const int64_t bits = size();
     require(bits >= 1 && bits <= 32, "a code has 1 to 32 bits");
@@ -82,11 +124,20 @@ class Arguments {
     SmaqJob job = {work()};
     job.smaq = record<Smaq>();
     check_rounding(job.smaq.rounding, job.smaq.random_bits);
-    const float* statistics = buffer<float>(2);
-    if (failed_) return job;
-    job.mean = statistics[0], job.deviation = statistics[1];
+    job.main_bits = bits(), job.further_bits = bits() - job.main_bits;
+    require(job.main_bits >= 3 && job.further_bits >= 0 && job.main_bits + job.further_bits <= 24, "SmaQ's codes have 3 to 24 bits");
+    job.mean = float(number()), job.deviation = float(number());
     job.floor = job.smaq.keeps_positive && job.deviation > 0x1p-126f ? job.deviation * job.smaq.main_step : job.smaq.low;
     return job;
+  }
+
+  Job s2fp8_job() {
+    const Job found = job();
+    const Element& element = found.element;
+    require(element.kind == FLOAT && element.bits == 8 && element.frac_bits == 2 && element.min_exponent == -14 && element.subnormals &&
+                element.overflow == SATURATE && element.scale_rule == UNSCALED,
+            "S2FP8 needs e5m2");
+    return found;
   }
 
   MatmulJob matmul_job() {

@@ -44,7 +44,8 @@ INLINE Floats from_float16(Halves halves) {
   const Words code = to_words(halves), bits = (code & 0x7fffu) << 13;
   const Floats normal = (Floats)(bits + (112u << 23));
   const Floats finite = normal < 0x1p-14f ? (normal - 0x1p-15f) * 2.0f : normal;
-  return with_sign_of(normal < 0x1p16f ? finite : (Floats)(bits | EXPONENT_BITS), (Floats)(code << 16));
+  const Words special = bits | EXPONENT_BITS | ((Words)(normal > 0x1p16f) & 0x00400000u);  // a NaN comes out quiet
+  return with_sign_of(normal < 0x1p16f ? finite : (Floats)special, (Floats)(code << 16));
 }
 
 // Floats from 0.5 on lie 2^-24 apart, so the sum rounds to a subnormal code.

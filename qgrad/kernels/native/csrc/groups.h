@@ -1,7 +1,6 @@
 // Which values share a scale, and the largest finite value of each such group.
 #pragma once
-#include "interface.h"
-#include "parallel.h"
+#include "tiles.h"
 
 namespace {
 using namespace qgrad;
@@ -105,22 +104,47 @@ INLINE void raise_shared(float* maximum, float value) {
   while (bits > seen && !__atomic_compare_exchange_n((Bits*)maximum, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }
 
+// For groups that lie side by side, in a tensor that is not plain: each thread owns whole blocks of rows.
+template <Side SIDE> void measure_across(const Job& job, const void* source, float* maxima) {
+  const Groups groups = job.groups;
+  const int64_t blocks = ceil_div(groups.length, groups.block);
+  auto start_of = [=](int64_t block) { return (block / blocks * groups.length + block % blocks * groups.block) * groups.inner; };
+  each_share(job, groups.outer * blocks, [&](int64_t first, int64_t end) {
+    walk_tiles(job.layout, start_of(first), start_of(end), source, nullptr, [&](int64_t start, int count, const float* values, float*) {
+      each_run(groups, start, count, [=](int offset, int length, int64_t group) INLINE_LAMBDA {
+        each_vector(length, [=](int64_t at, int lanes) INLINE_LAMBDA {
+          store(maxima + group + at, raised<SIDE>(load(maxima + group + at, lanes), load(values + offset + at, lanes)), lanes);
+        });
+      });
+    });
+  });
+}
+
 // The maxima of all groups, none below zero.
-template <Side SIDE> void measure(const Job& job, const float* source, float* maxima) {
+template <Side SIDE> void measure(const Job& job, const void* tensor, float* maxima) {
   const Groups groups = job.groups;
   if (const int shift = even_block_shift(groups)) {
-    return each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {
-      measure_blocks<SIDE>(source + start, count, shift, maxima + (start >> shift));
+    return each_tile(job, tensor, nullptr, [&](int64_t start, int count, const float* values, float*) {
+      measure_blocks<SIDE>(values, count, shift, maxima + (start >> shift));
     });
   }
   memset(maxima, 0, 4 * groups.count);
+  if (groups.count == 1) {
+    Work work = job;
+    work.layout.rows = 0;  // any order will do
+    return each_tile(work, tensor, nullptr, [&](int64_t, int count, const float* values, float*) {
+      raise_shared(maxima, largest_lane(lane_maxima<SIDE>(values, count)));
+    });
+  }
   if (groups.inner == 1) {
-    return each_span<4 * TILE>(job.count, job.threads, [&](int64_t start, int count) {
+    return each_tile(job, tensor, nullptr, [&](int64_t start, int count, const float* values, float*) {
       each_run(groups, start, count, [&](int at, int length, int64_t group) INLINE_LAMBDA {
-        raise_shared(maxima + group, largest_lane(lane_maxima<SIDE>(source + start + at, length)));
+        raise_shared(maxima + group, largest_lane(lane_maxima<SIDE>(values + at, length)));
       });
     });
   }
+  if (!is_plain(job.layout)) return measure_across<SIDE>(job, tensor, maxima);
+  const float* source = (const float*)tensor;
   // Each item owns a strip of one block's columns.
   const int64_t blocks = ceil_div(groups.length, groups.block), strips = ceil_div(groups.inner, TILE);
   each_item(groups.outer * blocks * strips, job.count, job.threads, [&](int64_t item) {

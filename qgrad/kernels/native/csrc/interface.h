@@ -38,10 +38,18 @@ struct Smaq {
   float low, high;
 };
 
+// How the values of a call lie in memory. All zeros stand for contiguous float32.
+struct Layout {
+  Dtype dtype;
+  float least;            // what a positive result is raised to before it is stored in 16 bits
+  int64_t rows, columns;  // with rows > 1, (batches, rows, columns) lies as (batches, columns, rows): channels-last
+};
+
 struct Work {
   int64_t count;
   uint64_t key;
   int threads;
+  Layout layout;
 };
 
 struct Job : Work {
@@ -54,7 +62,19 @@ struct Job : Work {
 
 struct SmaqJob : Work {
   Smaq smaq;
+  int main_bits, further_bits;
   float mean, deviation, floor;
+};
+
+// How many outliers and escapes come before a tile. One more after the last tile holds the totals.
+struct SmaqPlace {
+  int64_t outliers, escapes;
+};
+
+// Values in the order in which they lie in memory.
+struct Flat {
+  const void* data;
+  Dtype dtype;
 };
 
 // The product of (batches, rows, depth) and (batches, depth, columns). `count` is the size of the result.
@@ -69,6 +89,7 @@ constexpr int TILE = 2048;     // values that go through all stages of a kernel 
 constexpr int BINADES = 32;
 constexpr int SUM_SPAN = 1024;  // see portable/statistics.py
 constexpr int TALLY_SUMS = 7;
+constexpr int HEADER_BYTES = 8;  // of SmaQ and S2FP8
 constexpr int WIDEST_HADAMARD = 1024;
 
 // These have internal linkage, so that each instruction set gets its own copy.
@@ -77,6 +98,18 @@ static inline int64_t packed_bytes(int64_t count, int bits) { return (count * bi
 
 // Each of a table's two arrays is padded, so that whole vectors can be read from any level of it.
 static inline int64_t table_stride(int bits) { return (int64_t(1) << bits) + 32; }
+
+struct SmaqSections {
+  int64_t further, escapes, end;
+};
+
+static inline SmaqSections smaq_sections(const SmaqJob& job, const SmaqPlace* places) {
+  const SmaqPlace all = places[(job.count + TILE - 1) / TILE];
+  SmaqSections at = {HEADER_BYTES + packed_bytes(job.count, job.main_bits)};
+  at.escapes = at.further + packed_bytes(all.outliers, job.further_bits);
+  at.end = at.escapes + 4 * all.escapes;
+  return at;
+}
 
 // Where the sections of a packed tensor start. A two-level scale's float32 comes before them all.
 struct Sections {
@@ -94,20 +127,28 @@ static inline Sections sections_of(const Job& job) {
 }
 
 struct Kernels {
-  void (*round_values)(const Job&, const float* source, float* target);
-  void (*find_clipped)(const Job&, const float* source, uint8_t* mask);
-  bool (*encode)(const Job&, const float* source, uint8_t* packed);  // true if some value has no code
-  void (*decode)(const Job&, const uint8_t* packed, float* target);
+  void (*round_values)(const Job&, const void* source, void* target);
+  void (*find_clipped)(const Job&, const void* source, uint8_t* mask);
+  bool (*encode)(const Job&, const void* source, uint8_t* packed);  // true if some value has no code
+  void (*decode)(const Job&, const uint8_t* packed, void* target);
   void (*pack_codes)(const Work&, int bits, const uint32_t* codes, uint8_t* packed);
   void (*unpack_codes)(const Work&, int bits, const uint8_t* packed, uint32_t* codes);
-  void (*moments)(const Work&, int64_t rows, bool of_magnitudes, const float* source, double* partial, double* sums);
-  void (*smaq_round)(const SmaqJob&, const float* source, float* target);
-  void (*smaq_codes)(const SmaqJob&, const float* source, uint32_t* codes);
-  void (*smaq_values)(const SmaqJob&, const uint32_t* codes, float* target);
+  void (*moments)(const Work&, int64_t rows, bool of_magnitudes, const void* source, double* partial, double* sums);
+  void (*smaq_round)(const SmaqJob&, const void* source, void* target);
+  void (*smaq_count_values)(const SmaqJob&, const void* source, SmaqPlace* places);
+  void (*smaq_count_codes)(const SmaqJob&, const uint8_t* packed, SmaqPlace* places);
+  void (*smaq_encode)(const SmaqJob&, const void* source, const SmaqPlace* places, uint8_t* packed);
+  void (*smaq_decode)(const SmaqJob&, const uint8_t* packed, const SmaqPlace* places, void* target);
+  void (*s2fp8_round)(const Job&, const void* source, double* partial, void* target);
+  void (*s2fp8_encode)(const Job&, const void* source, double* partial, uint8_t* packed);
+  void (*s2fp8_decode)(const Job&, const uint8_t* packed, void* target);
+  void (*tally_coded)(const Job&, const void* source, Flat coded, double* partial, double* sums);
+  void (*tally_round_trip)(const Job&, void* values, bool overwrite, double* partial, double* sums);
+  void (*count_updates)(const Work&, Flat before, Flat wanted, Flat kept, int64_t* counts);
   void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
-  void (*tally)(const Work&, const float* source, const float* coded, const uint8_t* clipped, double* partial, double* sums);
-  void (*fingerprint)(const Work&, const uint32_t* words, uint64_t* result);
+  void (*tally)(const Work&, const void* source, Flat coded, const uint8_t* clipped, double* partial, double* sums);
+  void (*fingerprint)(const Work&, const void* words, uint64_t* result);
 };
 
 namespace baseline { extern const Kernels kernels; }

@@ -26,7 +26,7 @@ void find_variants() {
 #if defined(QGRAD_X86_VARIANTS)
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);  // older compilers know no name for F16C
-  if (__builtin_cpu_supports("avx2") && (ecx & bit_F16C)) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
     variants[variant_count++] = {"avx2", &avx2::kernels};
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
@@ -46,8 +46,9 @@ template <class Kernel> PyObject* run(Arguments& arguments, Kernel kernel) {
 }
 
 // A large tensor is fresh from the system, and faulting it in by small pages costs several times its decoding.
-void prefer_huge_pages(void* memory, int64_t bytes) {
+void prefer_huge_pages(const Work& work, void* memory) {
 #if defined(MADV_HUGEPAGE)
+  const int64_t bytes = work.count * bytes_of(work.layout.dtype);
   constexpr uintptr_t HUGE_PAGE = 2 << 20;
   const uintptr_t first = (uintptr_t(memory) + HUGE_PAGE - 1) & -HUGE_PAGE, end = (uintptr_t(memory) + bytes) & -HUGE_PAGE;
   if (end > first) madvise((void*)first, end - first, MADV_HUGEPAGE);
@@ -55,22 +56,22 @@ void prefer_huge_pages(void* memory, int64_t bytes) {
 }
 
 PyObject* round_values(Arguments arguments) {
-  const Job job = arguments.job();
-  const float* source = arguments.buffer<float>(job.count);
-  float* target = arguments.buffer<float>(job.count);
+  Job job = arguments.job();
+  const void* source = arguments.values(job);
+  void* target = arguments.values_like(job);
   return run(arguments, [&] { active->round_values(job, source, target); });
 }
 
 PyObject* find_clipped(Arguments arguments) {
-  const Job job = arguments.job();
-  const float* source = arguments.buffer<float>(job.count);
+  Job job = arguments.job();
+  const void* source = arguments.values(job);
   uint8_t* mask = arguments.buffer<uint8_t>(job.count);
   return run(arguments, [&] { active->find_clipped(job, source, mask); });
 }
 
 PyObject* encode(Arguments arguments) {
-  const Job job = arguments.job();
-  const float* source = arguments.buffer<float>(job.count);
+  Job job = arguments.job();
+  const void* source = arguments.values(job);
   uint8_t* packed = arguments.buffer<uint8_t>(arguments.failed() ? 0 : sections_of(job).end);
   bool lost = false;
   PyObject* done = run(arguments, [&] { lost = active->encode(job, source, packed); });
@@ -79,11 +80,11 @@ PyObject* encode(Arguments arguments) {
 }
 
 PyObject* decode(Arguments arguments) {
-  const Job job = arguments.job();
+  Job job = arguments.job();
   const uint8_t* packed = arguments.buffer<uint8_t>(arguments.failed() ? 0 : sections_of(job).end);
-  float* target = arguments.buffer<float>(job.count);
+  void* target = arguments.values(job);
   return run(arguments, [&] {
-    prefer_huge_pages(target, 4 * job.count);
+    prefer_huge_pages(job, target);
     active->decode(job, packed, target);
   });
 }
@@ -105,28 +106,107 @@ PyObject* unpack_codes(Arguments arguments) {
 }
 
 PyObject* moments(Arguments arguments) {
-  const Work work = arguments.work();
+  Work work = arguments.work();
   const int64_t rows = arguments.size();
   const bool of_magnitudes = arguments.size();
   arguments.require(rows > 0 && work.count > 0 && work.count % rows == 0, "the rows do not cover the tensor");
   const int64_t spans = arguments.failed() ? 0 : (work.count / rows + SUM_SPAN - 1) / SUM_SPAN;
-  const float* source = arguments.buffer<float>(work.count);
+  const void* source = rows == 1 ? arguments.values(work) : arguments.untransposed(work);
   double* partial = arguments.buffer<double>(3 * rows * spans);
   double* sums = arguments.buffer<double>(3 * rows);
   return run(arguments, [&] { active->moments(work, rows, of_magnitudes, source, partial, sums); });
 }
 
-template <class Source, class Target>
-PyObject* smaq(Arguments arguments, void (*kernel)(const SmaqJob&, const Source*, Target*)) {
-  const SmaqJob job = arguments.smaq_job();
-  const Source* source = arguments.buffer<Source>(job.count);
-  Target* target = arguments.buffer<Target>(job.count);
-  return run(arguments, [&] { kernel(job, source, target); });
+PyObject* smaq_round(Arguments arguments) {
+  SmaqJob job = arguments.smaq_job();
+  const void* source = arguments.values(job);
+  void* target = arguments.values_like(job);
+  return run(arguments, [&] { active->smaq_round(job, source, target); });
 }
 
-PyObject* smaq_round(Arguments arguments) { return smaq(arguments, active->smaq_round); }
-PyObject* smaq_codes(Arguments arguments) { return smaq(arguments, active->smaq_codes); }
-PyObject* smaq_values(Arguments arguments) { return smaq(arguments, active->smaq_values); }
+PyObject* smaq_count_values(Arguments arguments) {
+  SmaqJob job = arguments.smaq_job();
+  const void* source = arguments.values(job);
+  SmaqPlace* places = arguments.smaq_places(job);
+  return run(arguments, [&] { active->smaq_count_values(job, source, places); });
+}
+
+PyObject* smaq_count_codes(Arguments arguments) {
+  const SmaqJob job = arguments.smaq_job();
+  const uint8_t* packed = arguments.buffer<uint8_t>(HEADER_BYTES + packed_bytes(job.count, job.main_bits));
+  SmaqPlace* places = arguments.smaq_places(job);
+  return run(arguments, [&] { active->smaq_count_codes(job, packed, places); });
+}
+
+PyObject* smaq_encode(Arguments arguments) {
+  SmaqJob job = arguments.smaq_job();
+  const void* source = arguments.values(job);
+  const SmaqPlace* places = arguments.smaq_places(job);
+  uint8_t* packed = arguments.smaq_bytes(job, places);
+  return run(arguments, [&] { active->smaq_encode(job, source, places, packed); });
+}
+
+PyObject* smaq_decode(Arguments arguments) {
+  SmaqJob job = arguments.smaq_job();
+  const SmaqPlace* places = arguments.smaq_places(job);
+  const uint8_t* packed = arguments.smaq_bytes(job, places);
+  void* target = arguments.values(job);
+  return run(arguments, [&] {
+    prefer_huge_pages(job, target);
+    active->smaq_decode(job, packed, places, target);
+  });
+}
+
+PyObject* s2fp8_round(Arguments arguments) {
+  Job job = arguments.s2fp8_job();
+  const void* source = arguments.values(job);
+  double* partial = arguments.partial_sums(job, 3);
+  void* target = arguments.values_like(job);
+  return run(arguments, [&] { active->s2fp8_round(job, source, partial, target); });
+}
+
+PyObject* s2fp8_encode(Arguments arguments) {
+  Job job = arguments.s2fp8_job();
+  const void* source = arguments.values(job);
+  double* partial = arguments.partial_sums(job, 3);
+  uint8_t* packed = arguments.buffer<uint8_t>(HEADER_BYTES + job.count);
+  return run(arguments, [&] { active->s2fp8_encode(job, source, partial, packed); });
+}
+
+PyObject* s2fp8_decode(Arguments arguments) {
+  Job job = arguments.s2fp8_job();
+  const uint8_t* packed = arguments.buffer<uint8_t>(HEADER_BYTES + job.count);
+  void* target = arguments.values(job);
+  return run(arguments, [&] {
+    prefer_huge_pages(job, target);
+    active->s2fp8_decode(job, packed, target);
+  });
+}
+
+PyObject* tally_coded(Arguments arguments) {
+  Job job = arguments.job();
+  const void* source = arguments.untransposed(job);
+  const Flat coded = arguments.flat(job);
+  double* partial = arguments.partial_sums(job, TALLY_SUMS);
+  double* sums = arguments.buffer<double>(TALLY_SUMS);
+  return run(arguments, [&] { active->tally_coded(job, source, coded, partial, sums); });
+}
+
+PyObject* tally_round_trip(Arguments arguments) {
+  Job job = arguments.job();
+  void* values = arguments.untransposed(job);
+  const bool overwrite = arguments.size();
+  double* partial = arguments.partial_sums(job, TALLY_SUMS);
+  double* sums = arguments.buffer<double>(TALLY_SUMS);
+  return run(arguments, [&] { active->tally_round_trip(job, values, overwrite, partial, sums); });
+}
+
+PyObject* count_updates(Arguments arguments) {
+  const Work work = arguments.work();
+  const Flat before = arguments.flat(work), wanted = arguments.flat(work), kept = arguments.flat(work);
+  int64_t* counts = arguments.buffer<int64_t>(2);
+  return run(arguments, [&] { active->count_updates(work, before, wanted, kept, counts); });
+}
 
 PyObject* matmul(Arguments arguments) {
   const MatmulJob job = arguments.matmul_job();
@@ -147,19 +227,18 @@ PyObject* hadamard(Arguments arguments) {
 }
 
 PyObject* tally(Arguments arguments) {
-  const Work work = arguments.work();
-  arguments.require(work.count > 0, "there is nothing to tally");
-  const float* source = arguments.buffer<float>(work.count);
-  const float* coded = arguments.buffer<float>(work.count);
+  Work work = arguments.work();
+  const void* source = arguments.untransposed(work);
+  const Flat coded = arguments.flat(work);
   const uint8_t* clipped = arguments.buffer<uint8_t>(work.count);
-  double* partial = arguments.buffer<double>(TALLY_SUMS * ((work.count + SUM_SPAN - 1) / SUM_SPAN));
+  double* partial = arguments.partial_sums(work, TALLY_SUMS);
   double* sums = arguments.buffer<double>(TALLY_SUMS);
   return run(arguments, [&] { active->tally(work, source, coded, clipped, partial, sums); });
 }
 
 PyObject* fingerprint(Arguments arguments) {
-  const Work work = arguments.work();
-  const uint32_t* words = arguments.buffer<uint32_t>(work.count);
+  Work work = arguments.work();
+  const void* words = arguments.values(work);
   uint64_t* result = arguments.buffer<uint64_t>(1);
   return run(arguments, [&] { active->fingerprint(work, words, result); });
 }
@@ -191,8 +270,16 @@ PyMethodDef methods[] = {
     METHOD(unpack_codes),
     METHOD(moments),
     METHOD(smaq_round),
-    METHOD(smaq_codes),
-    METHOD(smaq_values),
+    METHOD(smaq_count_values),
+    METHOD(smaq_count_codes),
+    METHOD(smaq_encode),
+    METHOD(smaq_decode),
+    METHOD(s2fp8_round),
+    METHOD(s2fp8_encode),
+    METHOD(s2fp8_decode),
+    METHOD(tally_coded),
+    METHOD(tally_round_trip),
+    METHOD(count_updates),
     METHOD(matmul),
     METHOD(hadamard),
     METHOD(tally),

@@ -49,18 +49,19 @@ template <bool TO_CODES, Rounding MODE, class Format> bool convert_in_stages(con
   return convert<TO_CODES, MODE>(format, flow, noise);
 }
 
-// Rounds every tile: into `target`, or to codes that go to sink(start, count, codes).
-template <bool TO_CODES, class Sink> bool convert_all(const Job& job, const Scales& scales, const float* source, float* target, Sink sink) {
+// Calls walk(convert), for it to send every tile through `convert`: to values, or to codes in a whole tile's room.
+// Returns whether some value had no code.
+template <bool TO_CODES> bool convert_all(const Job& job, const Scales& scales, Callback<VisitTile> walk) {
   const bool is_scaled = job.element.scale_rule != UNSCALED;
   bool lost = false;
   auto each_tile = [&](auto convert_tile) {
-    each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {
-      alignas(64) float tile[TILE];
-      scales.reach_tile(source + start, start, count);
-      const Flow flow = {source + start, TO_CODES ? tile : target + start, count};
+    walk([&](int64_t start, int count, const float* source, float* target) {
+      alignas(64) float own[TO_CODES ? 1 : TILE];
+      float* tile = TO_CODES ? target : own;
+      scales.reach_tile(source, start, count);
+      const Flow flow = {source, target, count};
       if (convert_tile(flow, start, tile, Noise(job.key, start, job.element.random_bits)))
         __atomic_store_n(&lost, true, __ATOMIC_RELAXED);
-      sink(start, count, (const Code*)tile);
     });
   };
   with_mode(job.element.rounding, [&](auto mode) {
@@ -100,57 +101,77 @@ template <bool TO_CODES, class Sink> bool convert_all(const Job& job, const Scal
   return lost;
 }
 
-void round_values(const Job& job, const float* source, float* target) {
+void round_values(const Job& job, const void* source, void* target) {
   Scales scales(job);
   scales.derive(source, nullptr);
-  convert_all<false>(job, scales, source, target, [](int64_t, int, const Code*) {});
+  convert_all<false>(job, scales, [&](VisitTile convert) { each_tile(job, source, target, convert); });
 }
 
-void find_clipped(const Job& job, const float* source, uint8_t* mask) {
+// Tells which values are out of range, once their tile is `scaled`.
+struct Range {
+  Floats low, high;
+
+  explicit Range(const Element& element) {
+    const bool is_affine = element.scale_rule == AFFINE;
+    const float slack = element.scale_rule == ABSMAX ? 1.0f + 0x1p-20f : 1.0f;  // see portable/elements/values.py
+    low = splat(is_affine ? -0.5f : element.low * slack);
+    high = splat(is_affine ? element.high + 0.5f : element.high * slack);
+  }
+
+  static const float* scaled(const Scales& scales, const float* source, int64_t start, int count, float* tile) {
+    const float* values = scales.scale_tile(source, start, count, tile);
+    scales.with_zero_points(tile, start, count, [](Floats x, Ints zero) INLINE_LAMBDA { return x + to_floats(zero); });
+    return values;
+  }
+
+  INLINE Ints excludes(Floats x) const { return (x < low) | (x > high); }
+};
+
+// The mask is contiguous, whatever the layout.
+void find_clipped(const Job& job, const void* source, uint8_t* mask) {
   Scales scales(job);
   scales.derive(source, nullptr);
-  const ScaleRule rule = job.element.scale_rule;
-  const float slack = rule == ABSMAX ? 1.0f + 0x1p-20f : 1.0f;  // see portable/elements/values.py
-  const Floats low = splat(rule == AFFINE ? -0.5f : job.element.low * slack);
-  const Floats high = splat(rule == AFFINE ? job.element.high + 0.5f : job.element.high * slack);
-  each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {
+  each_tile(job, source, nullptr, [&](int64_t start, int count, const float* values, float*) {
     alignas(64) float tile[TILE];
-    scales.reach_tile(source + start, start, count);
-    const float* values = scales.scale_tile(source + start, start, count, tile);
-    scales.with_zero_points(tile, start, count, [](Floats x, Ints zero) INLINE_LAMBDA { return x + to_floats(zero); });
-    transform(values, tile, count, [=](Floats x) INLINE_LAMBDA { return ((x < low) | (x > high)) & 1; });
+    const Range range(job.element);
+    scales.reach_tile(values, start, count);
+    transform(Range::scaled(scales, values, start, count, tile), tile, count, [=](Floats x) INLINE_LAMBDA { return range.excludes(x) & 1; });
     pack((const Code*)tile, count, 8, mask + start);
   });
 }
 
-bool encode(const Job& job, const float* source, uint8_t* packed) {
+bool encode(const Job& job, const void* source, uint8_t* packed) {
   Scales scales(job);
   scales.derive(source, packed);
   uint8_t* codes = packed + sections_of(job).codes;
   const int bits = job.element.bits;
-  const bool lost = convert_all<true>(job, scales, source, nullptr, [=](int64_t start, int count, const Code* tile) {
-    pack(tile, count, bits, codes + start / 8 * bits);
+  const bool lost = convert_all<true>(job, scales, [&](VisitTile convert) {
+    each_tile(job, source, nullptr, [&](int64_t start, int count, const float* values, float*) {
+      alignas(64) float tile[TILE];
+      convert(start, count, values, tile);
+      pack((const Code*)tile, count, bits, codes + start / 8 * bits);
+    });
   });
   scales.store_zero_points();
   return lost;
 }
 
-void decode(const Job& job, const uint8_t* packed, float* target) {
+void decode(const Job& job, const uint8_t* packed, void* target) {
   Scales scales(job);
   scales.load_from(packed);
   const uint8_t* codes = packed + sections_of(job).codes;
   const int bits = job.element.bits;
   const bool is_scaled = job.element.scale_rule != UNSCALED;
   with_format(job, [&](const auto& format) {
-    each_span<TILE>(job.count, job.threads, [&](int64_t start, int count) {
+    each_tile(job, nullptr, target, [&](int64_t start, int count, const float*, float* values) {
       alignas(64) float tile[TILE];
       if (GATHERS_SLOWLY && job.element.kind == TABLE && bits == 8 && is_scaled) {
         Table(job).decode_bytes(codes + start, count, tile);
-        return scales.unscale_tile(tile, start, count, target + start);
+        return scales.unscale_tile(tile, start, count, values);
       }
       unpack(codes + start / 8 * bits, count, bits, (Code*)tile);
       scales.with_zero_points(tile, start, count, [](Floats code, Ints zero) INLINE_LAMBDA { return (Ints)code - zero; });
-      const Flow flow = {tile, target + start, count};
+      const Flow flow = {tile, values, count};
       if (!is_scaled) return format.decode(flow);
       if (scales.can_flow()) return format.decode(scales.unscaling_flow(flow, start));
       format.decode(Flow{tile, tile, count});

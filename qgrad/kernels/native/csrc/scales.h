@@ -20,7 +20,7 @@ class Scales {
 
   // Derives the scales, and writes them into `packed` unless that is null. Those of even blocks wait for
   // `reach_tile`, so that the tensor is read once.
-  void derive(const float* source, uint8_t* packed) {
+  void derive(const void* source, uint8_t* packed) {
     packed_ = packed;
     by_tile_ = shift_ && rule_ != TWO_LEVEL && !job_.given;
     if (!rule_ || by_tile_) return;

@@ -1,7 +1,6 @@
 // Sums in one fixed order. The twin of portable/statistics.py, which describes the order.
 #pragma once
-#include "interface.h"
-#include "parallel.h"
+#include "tiles.h"
 
 namespace {
 using namespace qgrad;
@@ -83,70 +82,28 @@ template <bool MAGNITUDES> void span_moments(const float* source, int count, dou
 }
 
 // Each row's three sums, into sums[3][rows]. `partial` holds three doubles per span of each row.
-void moments(const Work& work, int64_t rows, bool of_magnitudes, const float* source, double* partial, double* sums) {
+// Only a single row may be transposed.
+void moments(const Work& work, int64_t rows, bool of_magnitudes, const void* source, double* partial, double* sums) {
   const int64_t length = work.count / rows, spans = ceil_div(length, SUM_SPAN), items = rows * spans;
-  each_item(items, work.count, work.threads, [&](int64_t item) {
-    const int64_t start = item % spans * SUM_SPAN;
-    const int count = int(smaller<int64_t>(SUM_SPAN, length - start));
+  auto add_span = [&](int64_t item, const float* values, int count) {
     double found[3];
-    (of_magnitudes ? span_moments<true> : span_moments<false>)(source + item / spans * length + start, count, found);
+    (of_magnitudes ? span_moments<true> : span_moments<false>)(values, count, found);
     for (int i = 0; i < 3; ++i) partial[i * items + item] = found[i];
-  });
+  };
+  if (rows == 1) {
+    each_tile(work, source, nullptr, [&](int64_t start, int count, const float* values, float*) {
+      for (int at = 0; at < count; at += SUM_SPAN) add_span((start + at) / SUM_SPAN, values + at, smaller(SUM_SPAN, count - at));
+    });
+  } else {
+    each_item(items, work.count, work.threads, [&](int64_t item) {
+      alignas(64) float span[SUM_SPAN];
+      const Dtype dtype = work.layout.dtype;
+      const int64_t start = item % spans * SUM_SPAN;
+      const int count = int(smaller<int64_t>(SUM_SPAN, length - start));
+      add_span(item, as_floats(value_at(source, dtype, item / spans * length + start), dtype, count, span), count);
+    });
+  }
   for (int64_t i = 0; i < 3 * rows; ++i) sums[i] = ordered_sum(partial + i * spans, spans);
-}
-
-// One span's sums in the order of `tally`, each `stride` after the last.
-void span_tally(const float* source, const float* coded, const uint8_t* clipped, int count, double* sums, int64_t stride) {
-  alignas(64) float kept[SUM_SPAN], kept_coded[SUM_SPAN];
-  Ints nonzero = {}, underflowed = {};
-  Floats low = splat(INF), high = splat(-INF);
-  each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
-    const Floats x = load(source + at, lanes), y = load(coded + at, lanes);
-    const Ints finite = (magnitude(x) < INF) & ((Ints)lane_numbers() < lanes);
-    nonzero -= x != 0.0f;
-    underflowed -= (x != 0.0f) & (y == 0.0f);
-    low = finite & (x < low) ? x : low;
-    high = finite & (x > high) ? x : high;
-    store(kept + at, finite ? x : Floats{});
-    store(kept_coded + at, finite ? y : Floats{});
-  });
-  const int filled = int(ceil_div(count, LANES)) * LANES;
-  memset(kept + filled, 0, 4 * (SUM_SPAN - filled));
-  memset(kept_coded + filled, 0, 4 * (SUM_SPAN - filled));
-
-  constexpr int HALF = SUM_SPAN / 2;
-  alignas(64) double signal[HALF], noise[HALF];
-  for (int at = 0; at < HALF; at += LANES / 2) {  // the first fold
-    const Doubles x = load_as_doubles(kept + at), upper = load_as_doubles(kept + at + HALF);
-    const Doubles error = x - load_as_doubles(kept_coded + at), upper_error = upper - load_as_doubles(kept_coded + at + HALF);
-    const Doubles squares = x * x + upper * upper, errors = error * error + upper_error * upper_error;
-    memcpy(signal + at, &squares, sizeof squares);
-    memcpy(noise + at, &errors, sizeof errors);
-  }
-  int counts[3] = {};
-  float ends[2] = {INF, -INF};
-  for (int i = 0; i < count; ++i) counts[0] += clipped[i] != 0;
-  for (int lane = 0; lane < LANES; ++lane) {
-    counts[1] += nonzero[lane], counts[2] += underflowed[lane];
-    ends[0] = smaller(ends[0], low[lane]), ends[1] = larger(ends[1], high[lane]);
-  }
-  const double found[TALLY_SUMS] = {double(counts[0]), double(counts[1]), double(counts[2]),
-                                    fold_exactly<HALF>(signal), fold_exactly<HALF>(noise), ends[0], ends[1]};
-  for (int i = 0; i < TALLY_SUMS; ++i) sums[i * stride] = found[i];
-}
-
-// The values clipped, not zero and sent to zero; then signal, noise, minimum and maximum. `partial` holds those per span.
-void tally(const Work& work, const float* source, const float* coded, const uint8_t* clipped, double* partial, double* sums) {
-  const int64_t spans = ceil_div(work.count, SUM_SPAN);
-  each_span<SUM_SPAN>(work.count, work.threads, [&](int64_t start, int count) {
-    span_tally(source + start, coded + start, clipped + start, count, partial + start / SUM_SPAN, spans);
-  });
-  for (int i = 0; i < 5; ++i) sums[i] = ordered_sum(partial + i * spans, spans);
-  sums[5] = INF, sums[6] = -INF;
-  for (int64_t span = 0; span < spans; ++span) {
-    sums[5] = smaller(sums[5], partial[5 * spans + span] + 0.0);  // no negative zero
-    sums[6] = larger(sums[6], partial[6 * spans + span] + 0.0);
-  }
 }
 
 }  // namespace

@@ -1,0 +1,75 @@
+"""SmaQ on the extension. Each function does what its namesake in `portable/smaq.py` does."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgrad.kernels._native as _native
+from qgrad.kernels.formats import HEADER_BYTES, LARGEST_SCALE, SMALLEST_SCALE, Smaq, WrongLength, to_float32
+from qgrad.kernels.layout import laid_out_like
+from qgrad.kernels.native.memory import buffer, empty, in_logical_order, in_memory, work
+from qgrad.kernels.native.sums import LOOPS, moments_of
+from qgrad.kernels.portable.packing import unpack_floats
+from qgrad.kernels.portable.smaq import statistics_of
+
+_TILE = 2048  # as in csrc/interface.h
+
+
+def _job(count: int, smaq: Smaq, statistics: Sequence[float], key: int | Tensor = 0) -> tuple[Any, ...]:
+    return *work(count, key), smaq.record, smaq.main_bits, smaq.outlier_bits, *statistics
+
+
+def _statistics(x: Tensor, smaq: Smaq) -> Sequence[float]:
+    if smaq.sample_size is not None or smaq.range_std:
+        return statistics_of(LOOPS, x, smaq).tolist()
+    (count,), (total,), (squares,) = moments_of(x, 1, False).tolist()  # Python's floats are quicker than tiny tensors
+    mean = total / max(count, 1)
+    deviation = math.sqrt(max(squares - total * mean, 0) / max(count - 1, 1))
+    return to_float32(mean) + 0.0, to_float32(min(max(deviation, SMALLEST_SCALE), LARGEST_SCALE))
+
+
+def _places(kernel: Any, job: tuple[Any, ...], source: Sequence[Any]) -> Tensor:
+    """The outliers and escapes before each tile, and last those of all tiles."""
+    places = empty((-(-job[0] // _TILE) + 1, 2), torch.int64)
+    kernel(*job, *source, *buffer(places))
+    return places
+
+
+def smaq_round(x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
+    """The round trip."""
+    source, values = in_logical_order(x)
+    target = torch.empty_like(x) if source is x else source
+    _native.smaq_round(*_job(x.numel(), smaq, _statistics(source, smaq), key), *values, target.data_ptr(), x.nbytes)
+    return target if source is x else laid_out_like(target, x)
+
+
+def smaq_counts(x: Tensor, smaq: Smaq) -> Tensor:
+    """The outliers and the escapes."""
+    source, _ = in_logical_order(x)
+    job = _job(x.numel(), smaq, _statistics(source, smaq))
+    return _places(_native.smaq_count_values, job, in_memory(source))[-1].clone()
+
+
+def smaq_encode(x: Tensor, smaq: Smaq, key: int | Tensor) -> Tensor:
+    """The packed bytes."""
+    source, values = in_logical_order(x)
+    job = _job(x.numel(), smaq, _statistics(source, smaq), key)
+    places = _places(_native.smaq_count_values, job, values)
+    data = empty(smaq.section_ends(x.numel(), *places[-1].tolist())[-1], torch.uint8)
+    _native.smaq_encode(*job, *values, *buffer(places), *buffer(data))
+    return data
+
+
+def smaq_decode(data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The values of packed bytes."""
+    data, count = data.contiguous(), math.prod(shape)
+    job = _job(count, smaq, unpack_floats(data[:HEADER_BYTES]).tolist())
+    places = _places(_native.smaq_count_codes, job, buffer(data[: smaq.section_ends(count, 0, 0)[0]]))
+    if len(data) != (end := smaq.section_ends(count, *places[-1].tolist())[-1]):
+        raise WrongLength(end)
+    values = empty(shape, dtype)
+    _native.smaq_decode(*job, *buffer(places), *buffer(data), *in_memory(values))
+    return values

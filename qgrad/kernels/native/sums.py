@@ -1,0 +1,102 @@
+"""The ordered sums of `portable/statistics.py` on the extension, and the Meter's shortcuts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgrad.kernels._native as _native
+from qgrad.kernels.formats import Element
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.native.calls import run
+from qgrad.kernels.native.memory import (
+    addresses,
+    buffer,
+    empty,
+    flat,
+    in_logical_order,
+    in_memory,
+    lie_alike,
+    memory_order,
+    work,
+)
+from qgrad.kernels.portable.loops import Loops
+from qgrad.kernels.portable.statistics import SUM_SPAN
+
+_TALLY_SUMS = 7
+
+
+def partial_sums(sums: int, length: int) -> Tensor:
+    """Room for so many sums of each span of `length` values."""
+    return empty(sums * -(-length // SUM_SPAN), torch.float64)
+
+
+def moments_of(x: Tensor, rows: int, of_magnitudes: bool) -> Tensor:
+    """`moments` of `x`, cut into so many rows."""
+    x, values = in_logical_order(x if rows == 1 else x.contiguous())
+    partial, sums = partial_sums(3 * rows, x.numel() // rows), empty((3, rows), torch.float64)
+    _native.moments(*work(x.numel()), rows, of_magnitudes, *values, *addresses(partial, sums))
+    return sums
+
+
+def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:
+    """Count, sum and sum of squares of each row's finite values."""
+    return moments_of(rows, len(rows), of_magnitudes)
+
+
+LOOPS = Loops(lambda count: count, moments)  # one piece, since the kernel makes no temporaries
+
+
+def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
+    """The Meter's statistics."""
+    x, coded, clipped = flat(x), flat(coded), clipped.contiguous()
+    partial, sums = partial_sums(_TALLY_SUMS, x.numel()), empty(_TALLY_SUMS, torch.float64)
+    _native.tally(*work(x.numel()), *in_memory(x), *in_memory(coded), *addresses(clipped, partial, sums))
+    return sums
+
+
+def _tally_under(
+    kernel: Any,
+    x: Tensor,
+    element: Element,
+    key: int | Tensor,
+    grouping: Grouping | None,
+    given: Tensor | None,
+    *more: Any,
+) -> Tensor | None:
+    if (order := memory_order(x, grouping, given)) is None:
+        return None
+    partial, sums = partial_sums(_TALLY_SUMS, x.numel()), empty(_TALLY_SUMS, torch.float64)
+    run(kernel, element, key, *order, given, *in_memory(x, element.least), *more, *buffer(partial), *buffer(sums))
+    return sums
+
+
+def tally_coded(
+    x: Tensor, coded: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None
+) -> Tensor | None:
+    """See `kernels/shortcuts.py`."""
+    if not lie_alike(x, coded):
+        return None
+    return _tally_under(_native.tally_coded, x, element, 0, grouping, given, *in_memory(coded))
+
+
+def tally_round_trip(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, overwrite: bool
+) -> Tensor | None:
+    """See `kernels/shortcuts.py`."""
+    if element.rounding == "stochastic" and not x.is_contiguous():
+        return None  # the random bits go in logical order, and the sums in that of memory
+    sums = _tally_under(_native.tally_round_trip, x, element, key, grouping, given, overwrite)
+    if overwrite and sums is not None:
+        torch.autograd.graph.increment_version(x)
+    return sums
+
+
+def count_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> Tensor | None:
+    """See `kernels/shortcuts.py`."""
+    if memory_order(before) is None or not all(lie_alike(before, each) for each in (before, wanted, kept)):
+        return None
+    counts = empty(2, torch.int64)
+    values = *in_memory(before), *in_memory(wanted), *in_memory(kept)
+    _native.count_updates(*work(before.numel()), *values, *buffer(counts))
+    return counts

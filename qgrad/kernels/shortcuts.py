@@ -1,0 +1,59 @@
+"""What the Meter asks for, in one pass over the memory and without temporaries where the native kernels can.
+
+Each is defined by the operations that it stands for, and those run wherever there is no such kernel. So a back end
+need not know of them.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad.kernels import backends, dispatch
+from qgrad.kernels.formats import Element
+from qgrad.kernels.layout import Grouping
+
+
+def _native_for(x: Tensor, element: Element | None = None) -> ModuleType | None:
+    """The native back end, if it would take `x` with no probe in between."""
+    if x.dtype is torch.float64 or (element is not None and element.needs_float64):
+        return None
+    if not (dispatch.can_read_for_free(x) and x.layout is torch.strided and x.numel()):
+        return None
+    backend: Any
+    backend, probe = backends.selection.route("tally", backends.CPU)[0]
+    return backend if backend.NAME == "native" and probe is None else None
+
+
+def tally_coded(x: Tensor, coded: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
+    """`tally`, with the mask of `find_clipped`."""
+    native = _native_for(x, element) if dispatch.is_plain(coded) else None
+    if native is not None and (sums := native.tally_coded(x, coded, element, grouping, given)) is not None:
+        return sums
+    x = x.detach()
+    return dispatch.tally(x, coded.detach(), dispatch.find_clipped(x, element, grouping, given))
+
+
+def tally_round_trip(
+    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, overwrite: bool
+) -> Tensor:
+    """`tally_coded` of `round_values`, whose result replaces `x` or else is dropped."""
+    native = _native_for(x, element)
+    if native and (sums := native.tally_round_trip(x, element, key, grouping, given, overwrite)) is not None:
+        return sums
+    x = x.detach()
+    coded, clipped = dispatch.round_and_find_clipped(x, element, key, grouping, given)
+    sums = dispatch.tally(x, coded, clipped)
+    if overwrite:
+        x.copy_(coded)
+    return sums
+
+
+def count_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> Tensor:
+    """Two int64s: how many values a step moved from `before` to `wanted`, and of those `kept` as they were."""
+    native = _native_for(before) if dispatch.is_plain(wanted) and dispatch.is_plain(kept) else None
+    if native is not None and (counts := native.count_updates(before, wanted, kept)) is not None:
+        return counts
+    moved = wanted != before
+    return torch.stack([moved.count_nonzero(), (moved & (kept == before)).count_nonzero()])
