@@ -13,6 +13,7 @@ BENCHMARKS = (
     "kernels",
     "formats",
     "steps",
+    "measured",
     "resnet",
     "packed_state",
     "saved",

@@ -36,18 +36,27 @@ def tally_coded(x: Tensor, coded: Tensor, element: Element, grouping: Grouping |
 
 
 def tally_round_trip(
-    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, overwrite: bool
-) -> Tensor:
-    """`tally_coded` of `round_values`, whose result replaces `x` or else is dropped."""
-    native = _native_for(x, element)
-    if native and (sums := native.tally_round_trip(x, element, key, grouping, given, overwrite)) is not None:
-        return sums
+    x: Tensor,
+    element: Element,
+    key: int | Tensor,
+    grouping: Grouping | None,
+    given: Tensor | None,
+    overwrite: bool,
+    before: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`tally_coded` of `round_values`, whose result replaces `x` or else is dropped.
+
+    If a step has moved the values from `before` to `x`, the second result is their `count_updates`.
+    """
+    native = _native_for(x, element) if before is None or dispatch.is_plain(before) else None
+    if native is not None and (both := native.tally_round_trip(x, element, key, grouping, given, overwrite, before)):
+        return both
     x = x.detach()
     coded, clipped = dispatch.round_and_find_clipped(x, element, key, grouping, given)
-    sums = dispatch.tally(x, coded, clipped)
+    both = dispatch.tally(x, coded, clipped), None if before is None else count_updates(before, x, coded)
     if overwrite:
         x.copy_(coded)
-    return sums
+    return both
 
 
 def count_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> Tensor:

@@ -236,7 +236,11 @@ def record_reading(
 
 def record_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> None:
     """Tell the active meters that a step moved weights from `before` to `wanted`, stored as `kept`."""
-    counts = count_updates(before, wanted, kept)
+    record_counted_updates(count_updates(before, wanted, kept))
+
+
+def record_counted_updates(counts: Tensor) -> None:
+    """`record_updates`, of a step whose moved and lost values have been counted already."""
     for meter in active:
         meter._unread_updates.append(counts)
 

@@ -63,15 +63,28 @@ def report(
 
 @never_compiled
 def report_round_trip(
-    site: Site, tag: str, coding: Coding, x: Tensor, key: int, parameter: Tensor | None, overwrite: bool
+    site: Site,
+    coding: Coding,
+    x: Tensor,
+    key: int,
+    parameter: Tensor | None,
+    overwrite: bool,
+    before: Tensor | None = None,
 ) -> bool:
-    """For an optimizer's step: make the round trip and `report` it in one pass, with no second tensor.
+    """For an optimizer's site: make the round trip and `report` it in one pass, with no second tensor.
 
-    With `overwrite`, the result replaces `x`. Returns False, having done nothing, for a codec that has no such pass.
+    Returns False, having done nothing, for a codec that has no such pass.
+
+    Args:
+        overwrite: The result replaces `x`.
+        before: What `x` was before the step, to record the updates too.
     """
-    if (reading := measure_round_trip(coding.codec, x, key, coding.axis, overwrite)) is None:
+    if (measured := measure_round_trip(coding, x, key, overwrite, before)) is None:
         return False
-    meter.record_reading(site, tag, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
+    reading, updates = measured
+    meter.record_reading(site, site.role, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
+    if updates is not None:
+        meter.record_counted_updates(updates)
     return True
 
 

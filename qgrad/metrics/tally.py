@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs.base import FLOAT_BITS, Codec
+from qgrad.codecs.coding import Coding
 from qgrad.kernels import dispatch, shortcuts
 
 
@@ -99,10 +100,14 @@ def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading
         return Reading(x.numel(), codec.size_bits(x, axis), sums)
 
 
-def measure_round_trip(codec: Codec, x: Tensor, key: int, axis: int | None, overwrite: bool) -> Reading | None:
-    """`measure` of the round trip, which replaces `x` or is dropped. None, with nothing done, unless kernels can."""
+def measure_round_trip(
+    coding: Coding, x: Tensor, key: int, overwrite: bool, before: Tensor | None
+) -> tuple[Reading, Tensor | None] | None:
+    """`shortcuts.tally_round_trip` for a codec. None, with nothing done, unless that is just an element format."""
+    codec, axis = coding
     if not x.numel() or (format_and_scales := codec._on_kernels(x, axis)) is None:
         return None
     element, grouping, given = format_and_scales
     bits = codec.size_bits(x, axis)
-    return Reading(x.numel(), bits, shortcuts.tally_round_trip(x, element, key, grouping, given, overwrite))
+    sums, updates = shortcuts.tally_round_trip(x, element, key, grouping, given, overwrite, before)
+    return Reading(x.numel(), bits, sums), updates

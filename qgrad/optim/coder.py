@@ -56,6 +56,16 @@ class Coder:
             self._report(values, coded)
         x.copy_(coded.view_as(x))
 
+    def overwrite_stepped(self, x: Tensor, before: Tensor) -> None:
+        """`overwrite` weights that a measured step has moved from `before`, and record the updates that it loses."""
+        if not (is_sharded(x) or x.is_sparse or x.is_complex() or self.keep_sign):
+            values = self.coding.values(x)
+            if (values is x or x.is_contiguous()) and self._report_round_trip(values, True, self.coding.values(before)):
+                return
+        wanted = x.clone()
+        self.overwrite(x)
+        meter.record_updates(whole(before), whole(wanted), whole(x))
+
     def pack(self, x: Tensor) -> PackedTensor:
         """The dense `x` in packed form. It decodes to what `overwrite` would have left."""
         codec, axis = self.coding
@@ -71,9 +81,9 @@ class Coder:
             self._report(values, replace(held, shape=tuple(values.shape), is_complex=False).decode(values))
         return held
 
-    def _report_round_trip(self, values: Tensor, overwrite: bool) -> bool:
+    def _report_round_trip(self, values: Tensor, overwrite: bool, before: Tensor | None = None) -> bool:
         site = Site(self.path, self.tag, self.coding.codec)
-        return report_round_trip(site, self.tag, self.coding, values, self.key, self.parameter, overwrite)
+        return report_round_trip(site, self.coding, values, self.key, self.parameter, overwrite, before)
 
     def _report(self, values: Tensor, coded: Tensor) -> None:
         codec, axis = self.coding

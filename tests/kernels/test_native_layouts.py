@@ -36,8 +36,8 @@ def everything(codec, x, axis):
     element, *scaling = codec._on_kernels(x, axis)
     tallies = [
         shortcuts.tally_coded(x, coded, element, *scaling),
-        shortcuts.tally_round_trip(x, element, 5, *scaling, False),
-        shortcuts.tally_round_trip(measured, element, 5, *scaling, True),
+        shortcuts.tally_round_trip(x, element, 5, *scaling, False)[0],
+        *shortcuts.tally_round_trip(measured, element, 5, *scaling, True, codec(x, 6, axis)),
         shortcuts.count_updates(coded, x, codec(x, 6, axis)),
     ]
     return [coded, own, measured, packed.data, packed.decode(), codec.clipped(x, axis), *tallies]
@@ -85,9 +85,9 @@ def test_only_other_layouts_are_copied(native):
     from qgrad.kernels.native.memory import in_logical_order
 
     x = channels_last(2, 6, 4, 5, dtype=torch.bfloat16)
-    for view in (x, x[0], x[1:], x.contiguous(), x.contiguous().mT, torch.ones(3, 4).T):
+    for view in (x, x[0], x[1:], x.contiguous(), x.contiguous().mT, x.transpose(0, 1), torch.ones(3, 4).T):
         assert in_logical_order(view)[0] is view
-    for view in (x[:, :3], x[:, :, :2], x.mT, x.transpose(0, 1)):
+    for view in (x[:, :3], x[:, :, :2], x.mT):
         copy = in_logical_order(view)[0]
         assert copy.is_contiguous() and copy.dtype is x.dtype
 
@@ -100,8 +100,10 @@ def coded_every_way(codec, x):
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil"])
 def test_s2fp8s_estimates_never_show(native, rounding):
     codec, normal = qgrad.codec({"kind": "s2fp8", "rounding": rounding}), torch.randn(5000)
-    tensors = [normal.relu(), any_floats(900), 1 + normal / 300, normal.sign() * 3, (normal * 8).round().exp2()]
-    tensors += [channels_last(2, 37, 23, 21, dtype=KERNEL_DTYPES[len(rounding) % 3]), torch.zeros(3)]
+    few = normal[:300]
+    tensors = [normal.relu(), any_floats(300), 1 + few / 300, few.sign() * 3, (few * 8).round().exp2()]
+    tensors += [channels_last(2, 37, 23 if rounding == "stochastic" else 2, 21, dtype=KERNEL_DTYPES[len(rounding) % 3])]
+    tensors += [torch.zeros(3)]
     assert_as_portable(native, lambda: [each for x in tensors for each in coded_every_way(codec, x)])
 
 

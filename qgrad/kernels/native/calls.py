@@ -3,6 +3,7 @@
 Each function does what its namesake in `portable` does.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, empty_like, float32, get_num_threads
 
 import qgrad.kernels._native as _native
+from qgrad.kernels import layout
 from qgrad.kernels.formats import Element
-from qgrad.kernels.layout import Grouping, groups_in, laid_out_like
+from qgrad.kernels.layout import Grouping, laid_out_like
 from qgrad.kernels.native.memory import (
     PLAIN,
     addresses,
@@ -30,6 +32,8 @@ from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
 from qgrad.kernels.portable.hadamard import SIGNS_KEY, padded
 from qgrad.kernels.portable.matmul import narrowed
 
+groups_in = functools.lru_cache(maxsize=1024)(layout.groups_in)  # it takes longer than a small tensor's kernel
+
 
 def run(
     kernel: Any,
@@ -42,7 +46,7 @@ def run(
 ) -> Any:
     """Call a kernel that takes an element format and its scales."""
     scaling: tuple[Any, ...] = ()
-    if (groups := groups_in(shape, grouping)) is not None:
+    if grouping is not None and (groups := groups_in(tuple(shape), grouping)) is not None:
         scratch, given = empty(3 * groups.total, float32), None if given is None else plain(given)
         scaling = (*groups, *buffer(scratch), *((None,) if given is None else buffer(given)))
     return kernel(*work(math.prod(shape), key), element.record, *scaling, *operands)

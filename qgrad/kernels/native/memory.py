@@ -13,7 +13,7 @@ from qgrad.kernels.layout import Grouping, groups_in
 _LAYOUT = struct.Struct("ifqq")
 # As the enum in csrc/interface.h. Words that are fingerprinted count as floats of their width.
 _DTYPES = {float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 0, torch.int16: 1}
-_FEWEST_SIDE_BY_SIDE = 32  # fewer groups than this in a row of memory fill too few vectors
+_SHORTEST_RUN = 16  # shorter ones fill so few lanes that transposing is quicker
 PLAIN = _LAYOUT.pack(0, 0, 0, 0)
 """The layout of contiguous float32."""
 
@@ -79,7 +79,7 @@ def _transposed_matrix(shape: tuple[int, ...], strides: tuple[int, ...]) -> tupl
 def memory_order(
     x: Tensor, grouping: Grouping | None = None, given: Tensor | None = None
 ) -> tuple[tuple[int, ...], Grouping | None] | None:
-    """The shape in which `x` lies in memory, and the same groups in that. None if there is no such thing."""
+    """The shape in which `x` lies in memory, and the same groups in that. None if there is none, or it is slow."""
     if x.is_neg() or (grouping is not None and grouping.square):
         return None
     if x.is_contiguous():
@@ -98,11 +98,18 @@ def _permuted(
         if shape[axis] > 1 and strides[axis] != step:
             return None
         step *= shape[axis]
-    if grouping is not None and (along := grouping.axis_in(len(shape))) is not None:
-        grouping = grouping._replace(axis=order.index(along))
-    shape = tuple(shape[axis] for axis in order)
+    permuted = tuple(shape[axis] for axis in order)
+    if grouping is None or (along := grouping.axis_in(len(shape))) is None:
+        return permuted, grouping
+    moved = grouping._replace(axis=order.index(along))
+    return None if _run(permuted, moved) < min(_run(shape, grouping), _SHORTEST_RUN) else (permuted, moved)
+
+
+def _run(shape: Sequence[int], grouping: Grouping) -> int:
+    """How many consecutive values lie in one group, or in consecutive groups."""
     groups = groups_in(shape, grouping)
-    return None if groups is not None and 1 < groups.inner < _FEWEST_SIDE_BY_SIDE else (shape, grouping)
+    assert groups is not None
+    return groups.block if groups.inner == 1 else groups.inner
 
 
 def lie_alike(x: Tensor, other: Tensor) -> bool:

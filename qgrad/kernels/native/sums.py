@@ -81,15 +81,30 @@ def tally_coded(
 
 
 def tally_round_trip(
-    x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, overwrite: bool
-) -> Tensor | None:
+    x: Tensor,
+    element: Element,
+    key: int | Tensor,
+    grouping: Grouping | None,
+    given: Tensor | None,
+    overwrite: bool,
+    before: Tensor | None,
+) -> tuple[Tensor, Tensor | None] | None:
     """See `kernels/shortcuts.py`."""
     if element.rounding == "stochastic" and not x.is_contiguous():
         return None  # the random bits go in logical order, and the sums in that of memory
-    sums = _tally_under(_native.tally_round_trip, x, element, key, grouping, given, overwrite)
-    if overwrite and sums is not None:
+    counting: list[Any]
+    if before is None:
+        updates, counting = None, [False]
+    elif lie_alike(x, before):
+        updates = empty(2, torch.int64)
+        counting = [True, *in_memory(before), *buffer(updates)]
+    else:
+        return None
+    if (sums := _tally_under(_native.tally_round_trip, x, element, key, grouping, given, overwrite, *counting)) is None:
+        return None
+    if overwrite:
         torch.autograd.graph.increment_version(x)
-    return sums
+    return sums, updates
 
 
 def count_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> Tensor | None:

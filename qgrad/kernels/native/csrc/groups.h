@@ -113,7 +113,9 @@ template <Side SIDE> void measure_across(const Job& job, const void* source, flo
     walk_tiles(job.layout, start_of(first), start_of(end), source, nullptr, [&](int64_t start, int count, const float* values, float*) {
       each_run(groups, start, count, [=](int offset, int length, int64_t group) INLINE_LAMBDA {
         each_vector(length, [=](int64_t at, int lanes) INLINE_LAMBDA {
-          store(maxima + group + at, raised<SIDE>(load(maxima + group + at, lanes), load(values + offset + at, lanes)), lanes);
+          // Whole vectors are quicker to read back, and the zeros in their other lanes raise nothing.
+          const int room = group + at + LANES <= end * groups.inner ? LANES : lanes;
+          store(maxima + group + at, raised<SIDE>(load(maxima + group + at, room), load(values + offset + at, lanes)), room);
         });
       });
     });

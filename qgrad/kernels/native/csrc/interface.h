@@ -143,7 +143,7 @@ struct Kernels {
   void (*s2fp8_encode)(const Job&, const void* source, double* partial, uint8_t* packed);
   void (*s2fp8_decode)(const Job&, const uint8_t* packed, void* target);
   void (*tally_coded)(const Job&, const void* source, Flat coded, double* partial, double* sums);
-  void (*tally_round_trip)(const Job&, void* values, bool overwrite, double* partial, double* sums);
+  void (*tally_round_trip)(const Job&, void* values, bool overwrite, Flat before, double* partial, double* sums, int64_t* updates);
   void (*count_updates)(const Work&, Flat before, Flat wanted, Flat kept, int64_t* counts);
   void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);

@@ -196,9 +196,12 @@ PyObject* tally_round_trip(Arguments arguments) {
   Job job = arguments.job();
   void* values = arguments.untransposed(job);
   const bool overwrite = arguments.size();
+  const bool counts_updates = arguments.size();
+  const Flat before = counts_updates ? arguments.flat(job) : Flat{};
+  int64_t* updates = counts_updates ? arguments.buffer<int64_t>(2) : nullptr;
   double* partial = arguments.partial_sums(job, TALLY_SUMS);
   double* sums = arguments.buffer<double>(TALLY_SUMS);
-  return run(arguments, [&] { active->tally_round_trip(job, values, overwrite, partial, sums); });
+  return run(arguments, [&] { active->tally_round_trip(job, values, overwrite, before, partial, sums, updates); });
 }
 
 PyObject* count_updates(Arguments arguments) {

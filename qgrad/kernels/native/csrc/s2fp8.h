@@ -16,7 +16,7 @@ constexpr int32_t ONE_CODE = 1 << CODE_SHIFT;
 
 class Squeezer {
  public:
-  Squeezer(const Job& job, S2fp8Header header) : job_(job), a_(header.a), b_(header.b) {
+  Squeezer(const Job& job, S2fp8Header header) : job_(job), a_(header.a), b_(header.b), is_unusual_(header.is_unusual) {
     // Counting exponents from the mean logarithm keeps the terms small, and with them their rounding errors.
     centre_ = int(__builtin_lrint(-b_ / a_));
     offset_ = float(b_ + a_ * centre_ - S2FP8_BOTTOM);
@@ -31,27 +31,33 @@ class Squeezer {
     transform(tile, tile, count, [](Floats logarithm) INLINE_LAMBDA {
       const Floats shifted = logarithm + 0x1.8p23f;  // its low bits are the nearest whole number
       const Floats y = (Floats)((Words)polynomial(logarithm - (shifted - 0x1.8p23f), EXP2_ESTIMATE) + ((Words)shifted << 23));
-      return (Words)(y + at_least(y, splat(4.0f))) - (Words)splat(4.0f);  // codes are evenly spaced up to the fourth
+      return y + at_least(y, splat(4.0f));  // as bits, the code plus those of 4: codes are evenly spaced up to the fourth
     });
     const Rounding rounding = job_.element.rounding;
     if (rounding == STOCHASTIC) {
       Noise noise(job_.key, start, job_.element.random_bits);
-      transform(tile, tile, count, [&](Floats estimate) INLINE_LAMBDA { return (Ints)estimate - to_ints(noise.next() * float(ONE_CODE)); });
+      transform(tile, tile, count, [&](Floats estimate) INLINE_LAMBDA { return (Words)estimate - (Words)to_ints(noise.next() * float(ONE_CODE)); });
     } else if (rounding == FLOOR || rounding == CEIL) {
       const int32_t inward = rounding == FLOOR ? -1 : 0;
       each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
-        store(tile + at, (Floats)((Ints)load(tile + at, lanes) - ((((Ints)load(values + at, lanes) >> 31) ^ inward) & ONE_CODE)));
+        store(tile + at, (Floats)((Words)load(tile + at, lanes) - (Words)((((Ints)load(values + at, lanes) >> 31) ^ inward) & ONE_CODE)));
       });
     }
     const int32_t lift = rounding == NEAREST || rounding == NEAREST_AWAY ? ONE_CODE / 2 : rounding == TOWARD_ZERO ? 0 : ONE_CODE;
-    const Words raise = Words{} + uint32_t(lift + margin_);
+    const Words raise = uint32_t(lift + margin_) - (Words)splat(4.0f);
     const Ints twice_margin = Ints{} + 2 * margin_;
     Memo memo;
     each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
-      const Words x = (Words)load(values + at, lanes), size = x & ~SIGN_BIT, raised = (Words)load(tile + at, lanes) + raise;
-      const Ints nonzero = size != 0, near = (Ints)(raised & (ONE_CODE - 1)) < twice_margin;
-      store(codes + at, (Floats)((raised >> CODE_SHIFT & (Words)nonzero) | (x >> 31 << 7)));
-      if (const uint32_t doubts = chosen_lanes(nonzero & (near | ~is_normal(size))); __builtin_expect(doubts, 0))
+      const Words x = (Words)load(values + at, lanes), raised = (Words)load(tile + at, lanes) + raise;
+      const Ints zero = x << 1 == 0, near = (Ints)(raised & (ONE_CODE - 1)) - twice_margin;
+      store(codes + at, (Floats)((raised >> CODE_SHIFT & ~(Words)zero & 127u) | (x >> 31 << 7)));
+      if (const uint32_t doubts = chosen_lanes(near & ~zero); __builtin_expect(doubts, 0))
+        settle(start + at, doubts, values + at, codes + at, memo);
+    });
+    if (!is_unusual_) return;
+    each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {  // their estimates mean nothing
+      const Words size = (Words)magnitude(load(values + at, lanes));
+      if (const uint32_t doubts = chosen_lanes((size >= EXPONENT_BITS) | (size - 1 < SMALLEST_NORMAL_BITS - 1)))
         settle(start + at, doubts, values + at, codes + at, memo);
     });
   }
@@ -70,7 +76,7 @@ class Squeezer {
       const Split split((Words)magnitude(x));
       const Floats f = split.mantissa - 1.0f, whole = multiply_add(to_floats(split.exponent - own.centre_), a, splat(own.offset_));
       const Floats logarithm = multiply_add(f, polynomial(f, own.stretched_), whole);
-      return at_least(logarithm < 0.0f ? logarithm * per_a : logarithm, splat(-40.0f));
+      return at_least((Ints)logarithm < 0 ? logarithm * per_a : logarithm, splat(-40.0f));
     });
   }
 
@@ -94,6 +100,7 @@ class Squeezer {
   const Job& job_;
   const Minifloat e5m2_{job_};
   const double a_, b_;
+  const bool is_unusual_;
   float stretched_[6], offset_;
   int32_t centre_, margin_;
 };
@@ -113,7 +120,7 @@ struct Entries {
     }
   }
 
-  void decode(const uint8_t* __restrict codes, int count, float* __restrict target) const {
+  template <class Index> void decode(const Index* __restrict codes, int count, float* __restrict target) const {
     const Code* __restrict entries = (const Code*)values;
     int at = 0;
 #pragma GCC unroll 4
@@ -132,10 +139,8 @@ void s2fp8_round(const Job& job, const void* source, double* partial, void* targ
   const Entries entries(job, header);
   each_tile(job, source, target, [&](int64_t start, int count, const float* values, float* results) {
     alignas(64) Code codes[TILE];
-    alignas(64) uint8_t bytes[TILE];
     squeezer.code(start, count, values, codes);
-    pack(codes, count, 8, bytes);
-    entries.decode(bytes, count, results);
+    entries.decode(codes, count, results);
   });
 }
 
@@ -151,7 +156,7 @@ void s2fp8_encode(const Job& job, const void* source, double* partial, uint8_t* 
 }
 
 void s2fp8_decode(const Job& job, const uint8_t* packed, void* target) {
-  S2fp8Header header;
+  S2fp8Header header = {};
   memcpy(&header, packed, HEADER_BYTES);
   const Entries entries(job, header);
   each_tile(job, nullptr, target, [&](int64_t start, int count, const float*, float* results) {

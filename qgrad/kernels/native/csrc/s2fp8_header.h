@@ -10,7 +10,7 @@
 namespace {
 
 constexpr double S2FP8_TOP = 15, S2FP8_BOTTOM = -16, S2FP8_MOST_STRETCH = 0x1p16;
-constexpr uint32_t ONE_BITS = 0x3f800000u, ROOT_HALF_BITS = 0x3f3504f3u;
+constexpr uint32_t SMALLEST_NORMAL_BITS = 0x00800000u, ROOT_HALF_BITS = 0x3f3504f3u;
 
 // Only for estimates: whether it rounds once or twice depends on the instruction set.
 #if defined(__AVX512F__)
@@ -31,15 +31,13 @@ template <class Vector, class Number, int COUNT> INLINE Vector polynomial(Vector
   return sum;
 }
 
-// A normal magnitude as 2^exponent times a mantissa within a factor of sqrt 2 of one.
+// A normal magnitude as 2^exponent times a mantissa within a factor of sqrt 2 of one. Zero gets a mantissa of one.
 struct Split {
   Ints exponent;
   Floats mantissa;
 
   INLINE explicit Split(Words size) : exponent((Ints)(size - ROOT_HALF_BITS) >> 23), mantissa((Floats)(size - ((Words)exponent << 23))) {}
 };
-
-INLINE Ints is_normal(Words size) { return (Ints)(size + 0x00800000u) >= 0x01000000; }
 
 // log2 m = s P(s^2) with s = (m - 1) / (m + 1), to within 260 of float64's last places.
 constexpr double LOG2_SERIES[] = {2.8853900817778504,  0.9617966941123434,  0.5770779426353535,
@@ -49,75 +47,98 @@ constexpr int64_t LOG2_DOUBT = 512, CUT_BITS = (1 << 29) - 1, TO_NEAREST = (1 <<
 
 INLINE double rounded_log2(float size) { return float(__builtin_log2(size)); }
 
+// (m - 1) / (m + 1) for each half of the lanes.
+INLINE void store_ratios(Floats mantissas, double* ratios) {
+  alignas(64) float lanes[LANES];
+  store(lanes, mantissas - 1.0f);
+  for (int at = 0; at < LANES; at += LANES / 2) {
+    const Doubles excess = load_as_doubles(lanes + at);
+    store(ratios + at, (Floats)(excess / (excess + 2.0)));
+  }
+}
+
+// The ordered sum of logarithm(at), each rounded to float32. Tells if some rounding was in doubt.
+template <class Logarithm> INLINE double sum_rounded(Logarithm logarithm, bool& in_doubt) {
+  constexpr int QUARTER = SUM_SPAN / 4;
+  alignas(64) double terms[QUARTER];
+  Words least = ~Words{};
+  auto rounded = [&](int64_t at) INLINE_LAMBDA {
+    const Longs raised = (Longs)logarithm(at) + TO_NEAREST;
+    least = smaller(least, (Words)(raised | ~CUT_BITS));
+    return (Doubles)(raised & ~CUT_BITS);
+  };
+  for (int64_t at = 0; at < QUARTER; at += LANES / 2)
+    store(terms + at, (Floats)((rounded(at) + rounded(at + 2 * QUARTER)) + (rounded(at + QUARTER) + rounded(at + 3 * QUARTER))));
+  in_doubt = any_lane(least < uint32_t(~CUT_BITS + 2 * LOG2_DOUBT));
+  return fold_exactly<QUARTER>(terms);
+}
+
 // The count, the sum of the logarithms and the largest magnitude of a span's finite values other than zero.
-void span_logarithms(const float* source, int count, double* sums, int64_t stride) {
-  alignas(64) float exponents[SUM_SPAN], mantissas[SUM_SPAN];
-  alignas(64) double logs[SUM_SPAN], terms[SUM_SPAN / 2];
-  Ints used = {}, doubts = {};
-  Floats most = {};
+// Returns whether it has subnormal or non-finite values.
+bool span_logarithms(const float* source, int count, double* sums, int64_t stride) {
+  alignas(64) float exponents[SUM_SPAN];
+  alignas(64) double logs[SUM_SPAN];
+  Ints zeros = {}, most = {};
+  Words least = ~Words{};
   each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
     __builtin_prefetch((const void*)(uintptr_t(source) + 4 * (SUM_SPAN + at)));
     const Words size = (Words)magnitude(load(source + at, lanes));
-    const Ints normal = is_normal(size);
-    const Split split(normal ? size : Words{} + ONE_BITS);
-    used -= normal, doubts |= ~normal & (size != 0), most = at_least(most, (Floats)size);
-    store(exponents + at, to_floats(split.exponent));
-    store(mantissas + at, split.mantissa);
+    const Ints zero = size == 0;
+    const Split split(size);
+    zeros -= zero, most = larger(most, (Ints)size), least = smaller(least, size | (Words)zero);
+    store(exponents + at, to_floats(split.exponent & ~zero));
+    store_ratios(split.mantissa, logs + at);
   });
   const int filled = int(ceil_div(count, LANES)) * LANES;
-  for (int at = 0; at < filled; at += LANES / 2) {  // short loops let the processor overlap more of their turns
-    const Doubles m = load_as_doubles(mantissas + at);
-    store(logs + at, (Floats)((m - 1.0) / (m + 1.0)));
-  }
-#pragma GCC unroll 2
-  for (int at = 0; at < filled; at += LANES / 2) {
-    const Doubles s = (Doubles)load(logs + at);
-    store(logs + at, (Floats)multiply_add(s, polynomial(s * s, LOG2_SERIES), load_as_doubles(exponents + at)));
-  }
   memset(logs + filled, 0, 8 * (SUM_SPAN - filled));
-  auto round_and_sum = [&] {
-    Words least = ~Words{};
-    auto rounded = [&](int at) INLINE_LAMBDA {
-      const Longs raised = (Longs)load(logs + at) + TO_NEAREST;
-      least = smaller(least, (Words)((raised & CUT_BITS) | ~int64_t(UINT32_MAX)));
-      return (Doubles)(raised & ~CUT_BITS);
-    };
-    for (int at = 0; at < SUM_SPAN / 2; at += LANES / 2) store(terms + at, (Floats)(rounded(at) + rounded(at + SUM_SPAN / 2)));
-    doubts |= least < uint32_t(2 * LOG2_DOUBT);
-    return fold_exactly<SUM_SPAN / 2>(terms);
+  memset(exponents + filled, 0, 4 * (SUM_SPAN - filled));
+  auto estimate = [&](int64_t at) INLINE_LAMBDA {
+    const Doubles s = (Doubles)load(logs + at), logarithm = multiply_add(s, polynomial(s * s, LOG2_SERIES), load_as_doubles(exponents + at));
+    store(logs + at, (Floats)logarithm);
+    return logarithm;
   };
-  sums[0] = lane_sum(used), sums[stride] = round_and_sum(), sums[2 * stride] = largest_lane(most);
-  if (!any_lane(doubts)) return;
-  int finite = 0;
+  bool in_doubt;
+  sums[0] = filled - lane_sum(zeros), sums[stride] = sum_rounded(estimate, in_doubt), sums[2 * stride] = largest_lane((Floats)most);
+  const bool is_unusual = any_lane(((Words)most >= EXPONENT_BITS) | (least < SMALLEST_NORMAL_BITS));
+  if (!in_doubt && !is_unusual) return false;
+  int used = 0;
   float largest = 0;
   for (int at = 0; at < count; ++at) {
     const float size = __builtin_fabsf(source[at]);
-    if (!(size > 0 && size < INF)) continue;
     int64_t bits;
     memcpy(&bits, logs + at, 8);
+    if (!(size > 0 && size < INF)) {
+      logs[at] = 0;
+      continue;
+    }
     if (size < SMALLEST_NORMAL || ((bits + TO_NEAREST) & CUT_BITS) < 2 * LOG2_DOUBT) logs[at] = rounded_log2(size);
-    ++finite, largest = larger(largest, size);
+    ++used, largest = larger(largest, size);
   }
-  sums[0] = finite, sums[stride] = round_and_sum(), sums[2 * stride] = largest;
+  sums[0] = used, sums[2 * stride] = largest;
+  sums[stride] = sum_rounded([&](int64_t at) INLINE_LAMBDA { return (Doubles)load(logs + at); }, in_doubt);
+  return is_unusual;
 }
 
 struct S2fp8Header {
   float a, b;
+  bool is_unusual;  // of the tensor, and not stored
 };
 
 // `partial` holds three doubles per span.
 S2fp8Header s2fp8_header(const Work& work, const void* source, double* partial) {
   const int64_t spans = ceil_div(work.count, SUM_SPAN);
+  bool is_unusual = false;
   each_tile(work, source, nullptr, [&](int64_t start, int count, const float* values, float*) {
     for (int at = 0; at < count; at += SUM_SPAN)
-      span_logarithms(values + at, smaller(SUM_SPAN, count - at), partial + (start + at) / SUM_SPAN, spans);
+      if (span_logarithms(values + at, smaller(SUM_SPAN, count - at), partial + (start + at) / SUM_SPAN, spans))
+        __atomic_store_n(&is_unusual, true, __ATOMIC_RELAXED);
   });
   double most = 0;
   for (int64_t span = 0; span < spans; ++span) most = larger(most, partial[2 * spans + span]);
   const double mean = ordered_sum(partial + spans, spans) / larger(ordered_sum(partial, spans), 1.0);
   // torch divides a number by a tensor by way of the reciprocal.
   const double a = 1.0 / larger(rounded_log2(float(most)) - mean, S2FP8_TOP / S2FP8_MOST_STRETCH) * S2FP8_TOP;
-  return {float(a), float(-a * mean)};
+  return {float(a), float(-a * mean), is_unusual};
 }
 
 }  // namespace

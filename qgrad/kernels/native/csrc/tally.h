@@ -112,6 +112,20 @@ int count_clipped(const Job& job, const Scales& scales, const float* source, int
   return lane_sum(clipped);
 }
 
+// Adds the values of a tile that a step moved, and those of them that were stored as they had been.
+void add_updates(Flat before, int64_t start, int count, const float* wanted, const float* kept, int64_t* updates) {
+  alignas(64) float tile[TILE];
+  const float* from = tile_of(before, start, count, tile);
+  Ints moved = {}, lost = {};
+  each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
+    const Floats x = load(from + at, lanes);
+    const Ints differs = load(wanted + at, lanes) != x;
+    moved -= differs, lost -= differs & (load(kept + at, lanes) == x);
+  });
+  __atomic_fetch_add(updates, lane_sum(moved), __ATOMIC_RELAXED);
+  __atomic_fetch_add(updates + 1, lane_sum(lost), __ATOMIC_RELAXED);
+}
+
 void tally(const Work& work, const void* source, Flat coded, const uint8_t* mask, double* partial, double* sums) {
   const Tally tally(work, partial);
   each_tile(work, source, nullptr, [&](int64_t start, int count, const float* values, float*) {
@@ -135,7 +149,9 @@ void tally_coded(const Job& job, const void* source, Flat coded, double* partial
   tally.finish(sums);
 }
 
-void tally_round_trip(const Job& job, void* values, bool overwrite, double* partial, double* sums) {
+// `before` counts only if `updates` is not null.
+void tally_round_trip(const Job& job, void* values, bool overwrite, Flat before, double* partial, double* sums, int64_t* updates) {
+  if (updates) updates[0] = updates[1] = 0;
   const Tally tally(job, partial);
   const Dtype dtype = job.layout.dtype;
   Scales scales(job);
@@ -147,32 +163,18 @@ void tally_round_trip(const Job& job, void* values, bool overwrite, double* part
       convert(start, count, source, coded);
       if (dtype != FLOAT32) store_narrow(job.layout, coded, count, halves), widen(halves, dtype, count, coded);
       tally.add_tile(start, count, source, coded, count_clipped(job, scales, source, start, count));
+      if (updates) add_updates(before, start, count, source, coded, updates);
       if (overwrite) memcpy(value_at(values, dtype, start), dtype == FLOAT32 ? (void*)coded : halves, count * bytes_of(dtype));
     });
   });
   tally.finish(sums);
 }
 
-// The values that a step moved, and those of them that were stored as they had been.
-void count_updates(const Work& work, Flat before, Flat wanted, Flat kept, int64_t* counts) {
-  counts[0] = counts[1] = 0;
-  each_share(work, ceil_div(work.count, TILE), [&](int64_t first, int64_t end) {
-    int64_t all_moved = 0, all_lost = 0;
-    for (int64_t start = first * TILE; start < end * TILE; start += TILE) {
-      alignas(64) float tiles[3][TILE];
-      const int count = int(smaller<int64_t>(TILE, work.count - start));
-      const float* from = tile_of(before, start, count, tiles[0]);
-      const float *to = tile_of(wanted, start, count, tiles[1]), *stored = tile_of(kept, start, count, tiles[2]);
-      Ints moved = {}, lost = {};
-      each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
-        const Floats x = load(from + at, lanes);
-        const Ints differs = load(to + at, lanes) != x;
-        moved -= differs, lost -= differs & (load(stored + at, lanes) == x);
-      });
-      all_moved += lane_sum(moved), all_lost += lane_sum(lost);
-    }
-    __atomic_fetch_add(counts, all_moved, __ATOMIC_RELAXED);
-    __atomic_fetch_add(counts + 1, all_lost, __ATOMIC_RELAXED);
+void count_updates(const Work& work, Flat before, Flat wanted, Flat kept, int64_t* updates) {
+  updates[0] = updates[1] = 0;
+  each_span<TILE>(work.count, work.threads, [&](int64_t start, int count) {
+    alignas(64) float tiles[2][TILE];
+    add_updates(before, start, count, tile_of(wanted, start, count, tiles[0]), tile_of(kept, start, count, tiles[1]), updates);
   });
 }
 
