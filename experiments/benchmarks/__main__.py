@@ -13,6 +13,7 @@ BENCHMARKS = (
     "kernels",
     "formats",
     "steps",
+    "measured",
     "resnet",
     "packed_state",
     "generating",
@@ -32,7 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {min(unknown)}")
-    if len(options.names) != 1:  # each in a process of its own, since some reconfigure the allocator
+    if len(options.names) != 1:  # each in a process of its own, so that none inherits a heap
         for name in options.names or BENCHMARKS:
             subprocess.run(
                 [sys.executable, "-m", __package__, name, "--threads", *map(str, options.threads)], check=True

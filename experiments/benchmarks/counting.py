@@ -58,12 +58,14 @@ def sgd(model: nn.Module, **options: Any) -> torch.optim.SGD:
     return torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9, **options)
 
 
-def in_fixed_point(model: nn.Module, on_read: bool = False, **options: Any) -> torch.optim.Optimizer:
+def in_fixed_point(
+    model: nn.Module, on_read: bool = False, one_pass: bool = False, **options: Any
+) -> torch.optim.Optimizer:
     """Put weights, outputs, both gradients and momentum in q4.12:sr. With `on_read`, layers code the weights too."""
     codec = qgrad.codec("q4.12:sr")
     read = codec if on_read else None
     qgrad.quantize_model(model, qgrad.Rule(weight=read, bias=read, output=qgrad.Quantizer(codec, codec)))
-    return qgrad.quantize_optimizer(sgd(model, **options), weights=codec, grads=codec, buffers=codec)
+    return qgrad.quantize_optimizer(sgd(model, **options), weights=codec, grads=codec, buffers=codec, fused=one_pass)
 
 
 def mlp_steps(

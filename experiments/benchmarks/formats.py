@@ -9,7 +9,7 @@ from torch import Tensor
 
 import qgrad
 from experiments.benchmarks.peers import peer
-from experiments.benchmarks.timing import compare, keep_freed_memory, medians, print_table
+from experiments.benchmarks.timing import compare, medians, print_table
 
 NAMES = (
     *("e4m3", "e5m2", "e2m1", "fp16", "bf16", "int8", "int8@channel", "int4@64", "uint4@64", "e4m3@tensor", "bfp8"),
@@ -69,7 +69,6 @@ def _peers(x: Tensor) -> dict[str, Callable[[], object]]:
 
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
-    keep_freed_memory()
     for count in threads:
         torch.set_num_threads(count)
         columns = _ratios(1024, rounds=5)

@@ -82,15 +82,43 @@ def steps(device: torch.device, width: int, layers: int, tokens: tuple[int, int]
     print_table("Step", {title: _ratios(gpt, device, 1, rounds=7), "MLP": _ratios(mlp, device, _REPEATS, rounds=7)})
 
 
+def _packed(weights: list[nn.Parameter], bits: int, fused: bool) -> torch.optim.Optimizer:
+    buffers = {"exp_avg": "dyn8" if bits == 8 else "dyn4:sr", "exp_avg_sq": f"udyn{bits}:sr"}
+    return qgrad.quantize_optimizer(torch.optim.AdamW(weights), buffers=buffers, packed=True, fused=fused)
+
+
+_ADAMWS: dict[str, Callable[[list[nn.Parameter]], torch.optim.Optimizer]] = {
+    "stock": torch.optim.AdamW,
+    "stock, fused": partial(torch.optim.AdamW, fused=True),
+    "8 bits, fused": partial(_packed, bits=8, fused=True),
+    "4 bits, fused": partial(_packed, bits=4, fused=True),
+    "8 bits": partial(_packed, bits=8, fused=False),
+}
+
+
+def adamw_steps(device: torch.device, cases: dict[str, list[int]]) -> None:
+    """The step on tensors of these sizes."""
+
+    def step(make: Callable, sizes: list[int]) -> Callable:
+        weights = [nn.Parameter(torch.randn(size, device=device)) for size in sizes]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        return make(weights).step
+
+    columns = {
+        case: _ratios({name: step(make, sizes) for name, make in _ADAMWS.items()}, device, 1, rounds=7)
+        for case, sizes in cases.items()
+    }
+    print_table("AdamW step", columns)
+
+
 def adamw_memory(device: torch.device) -> None:
     """The most bytes a parameter that are allocated during a step, weights and gradients included."""
     cells = {}
-    for name, buffers in (("stock, fused", None), ("packed in 8 bits", {"exp_avg": "dyn8", "exp_avg_sq": "udyn8:sr"})):
+    for name, make in _ADAMWS.items():
         before = torch.cuda.memory_allocated(device)
         weights = [nn.Parameter(torch.randn(2**24, device=device)) for _ in range(8)]
-        optimizer = torch.optim.AdamW(weights, fused=True)
-        if buffers is not None:
-            qgrad.quantize_optimizer(optimizer, buffers=buffers, packed=True)
+        optimizer = make(weights)
         for weight in weights:
             weight.grad = torch.randn_like(weight)
         for _ in range(2):
@@ -110,6 +138,7 @@ def main() -> None:
     torch.manual_seed(0)
     codecs(device, 2**13)
     steps(device, width=768, layers=6, tokens=(16, 1024))
+    adamw_steps(device, {"8 x 2^24": [2**24] * 8, "300 x 256": [256] * 300})
     adamw_memory(device)
     if qgrad.backend(device) != "triton":
         sys.exit("These are not the Triton kernels' figures: the warnings above say why.")

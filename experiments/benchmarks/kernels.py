@@ -7,7 +7,7 @@ import torch
 
 import qgrad
 from experiments.benchmarks.peers import fixed_point_peers
-from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
+from experiments.benchmarks.timing import Candidates, compare
 
 
 def _candidates(size: int) -> Candidates:
@@ -21,6 +21,5 @@ def _candidates(size: int) -> Candidates:
 
 def run(threads: Sequence[int]) -> None:
     """Print the table."""
-    keep_freed_memory()
     cases = {"2^20": partial(_candidates, 2**20), "1,024": partial(_candidates, 1024)}
     compare("q4.12", cases, threads, rounds=11, repeats=5)

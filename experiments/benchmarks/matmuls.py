@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qgrad
-from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
+from experiments.benchmarks.timing import Candidates, compare
 from qgrad.tasks.models.gpt import gpt
 
 ROWS, DEPTH, COLUMNS = 128, 256, 256
@@ -64,6 +64,5 @@ def _steps(batch: int) -> Candidates:
 
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
-    keep_freed_memory()
     compare(f"{ROWS}x{DEPTH}x{COLUMNS} product", {"": _products}, threads, rounds=15)
     compare("GPT step", {f"batch {batch}": partial(_steps, batch) for batch in BATCHES}, threads, rounds=7)

@@ -1,71 +1,74 @@
-"""An AdamW step on 8 tensors of 2^20 parameters with packed state, beside bitsandbytes and torchao."""
+"""An AdamW step with packed state, beside torch's own, bitsandbytes and torchao."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import resources
 
 import torch
+import torchvision
 import yaml
 
 import qgrad
 from experiments.benchmarks.peers import peer
-from experiments.benchmarks.processes import EXACT_ALLOCATOR, in_fresh_process, peak_growth
-from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory, print_table
+from experiments.benchmarks.processes import in_fresh_process, peak_growth
+from experiments.benchmarks.timing import compare_apart, print_table
 
 PRESETS = ("8bit", "4bit")
+Shapes = Sequence[Sequence[int]]
+LARGE = [(1024, 1024)] * 8
 
 
-def _parameters(size: int = 1024) -> list[torch.nn.Parameter]:
-    parameters = [torch.nn.Parameter(torch.randn(size, size)) for _ in range(8)]
+def _parameters(shapes: Shapes) -> list[torch.nn.Parameter]:
+    parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
     return parameters
 
 
-def _adamw(
-    parameters: list[torch.nn.Parameter], preset: str | None, fused: bool | None = None
-) -> torch.optim.Optimizer:
-    optimizer = torch.optim.AdamW(parameters, fused=fused)
+def _adamw(parameters: list[torch.nn.Parameter], preset: str | None, fused: bool) -> torch.optim.Optimizer:
     if preset is None:
-        return optimizer
+        return torch.optim.AdamW(parameters, fused=fused or None)
     buffers = yaml.safe_load(resources.files("qgrad.conf").joinpath(f"buffers/{preset}.yaml").read_text())
-    return qgrad.quantize_optimizer(optimizer, buffers=buffers, packed=True)
+    return qgrad.quantize_optimizer(torch.optim.AdamW(parameters), buffers=buffers, packed=True, fused=fused)
 
 
-def _candidates() -> Candidates:
-    makers: dict[str, Callable] = {
-        (f"qgrad `{name}`" if name else "`AdamW`") + (", fused" if fused else ""): partial(
-            _adamw, preset=name, fused=fused
-        )
-        for name in (None, *PRESETS)
-        for fused in (None, True)
-    }
-    if bitsandbytes := peer("bitsandbytes"):
-        makers["bitsandbytes `AdamW8bit`"] = bitsandbytes.optim.AdamW8bit
-    if torchao := peer("torchao.optim"):
-        makers["torchao `AdamW8bit`"] = torchao.AdamW8bit
-    return {name: make(_parameters()).step for name, make in makers.items()}
+def _label(preset: str | None, fused: bool) -> str:
+    return (f"qgrad `{preset}`" if preset else "`AdamW`") + ", fused" * fused
 
 
-def memory(preset: str | None) -> tuple[float, float]:
-    """The state's bytes per parameter, and the peak growth in MB over the first three steps, state included."""
-    _adamw(_parameters(8), preset).step()  # loads what a first step loads
-    parameters = _parameters()
-    optimizer = _adamw(parameters, preset)
+_OURS = [(None, False), (None, True), *((preset, fused) for fused in (True, False) for preset in PRESETS)]
+
+
+def _step(make: Callable, shapes: Shapes) -> Callable[[], object]:
+    return make(_parameters(shapes)).step
+
+
+def memory(preset: str | None, fused: bool) -> tuple[int, int]:
+    """The state's bytes, and the growth of the peak over the first three steps."""
+    _adamw(_parameters([(256, 256)]), preset, fused).step()  # loads what a first step loads
+    optimizer = _adamw(_parameters(LARGE), preset, fused)
     growth = peak_growth(lambda: [optimizer.step() for _ in range(3)])
-    held = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
-    return held / sum(parameter.numel() for parameter in parameters), growth / 1e6
+    return sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values()), growth
 
 
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
-    keep_freed_memory()
-    compare("AdamW step", {"": _candidates}, threads, rounds=15, repeats=3)
-    found = {
-        name or "float32": in_fresh_process(memory, name, environment=EXACT_ALLOCATOR) for name in (None, *PRESETS)
-    }
+    with torch.device("meta"):
+        resnet = [parameter.shape for parameter in torchvision.models.resnet50().parameters()]
+    shapes = {"8 x 2^20": LARGE, "300 x 256": [(256,)] * 300, "resnet50": resnet}
+    ours = {_label(*each): partial(_adamw, preset=each[0], fused=each[1]) for each in _OURS}
+    peers: dict[str, Callable] = {"`AdamW`": torch.optim.AdamW}
+    if bitsandbytes := peer("bitsandbytes"):
+        peers["bitsandbytes `AdamW8bit`"] = bitsandbytes.optim.AdamW8bit
+    if torchao := peer("torchao.optim"):
+        peers["torchao `AdamW8bit`"] = torchao.AdamW8bit
+    cases = {case: {row: partial(_step, make, each) for row, make in ours.items()} for case, each in shapes.items()}
+    compare_apart("AdamW step", cases, threads, rounds=11)
+    compare_apart("Peers", {"8 x 2^20": {row: partial(_step, make, LARGE) for row, make in peers.items()}}, threads, 3)
+    found = {_label(*each): in_fresh_process(memory, *each, environment={}) for each in _OURS}
     columns = {
-        "state, bytes a parameter": {name: f"{held:.3f}" for name, (held, _) in found.items()},
-        "peak, with the state": {name: f"{peak:.0f} MB" for name, (_, peak) in found.items()},
+        "state, bytes a parameter": {name: f"{held / 2**23:.3f}" for name, (held, _) in found.items()},
+        "peak": {name: f"{peak / 1e6:.1f} MB" for name, (_, peak) in found.items()},
+        "peak over the state": {name: f"{peak / held:.2f}x" for name, (held, peak) in found.items()},
     }
-    print_table("AdamW memory", columns)
+    print_table("AdamW memory, 8 x 2^20", columns)

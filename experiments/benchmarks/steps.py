@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from experiments.benchmarks.counting import SHAPE, in_fixed_point, sgd, training_step
 from experiments.benchmarks.peers import fixed_point_peers
-from experiments.benchmarks.timing import Candidates, compare, keep_freed_memory
+from experiments.benchmarks.timing import compare_apart
 from qgrad.tasks.models.classifiers import cnn, mlp
 
 MODELS = {"MLP": lambda: mlp(SHAPE, 10, hidden=(1000, 1000)), "CNN": lambda: cnn(SHAPE, 10)}
@@ -39,18 +39,21 @@ def _with_function(model: nn.Module, function: Callable[[Tensor], Tensor]) -> to
     return optimizer
 
 
-def _candidates(make_model: Callable[[], nn.Module]) -> Candidates:
-    setups: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
-        "float32": sgd,
-        "qgrad": in_fixed_point,
-        "qgrad, weights also coded on each read": lambda model: in_fixed_point(model, on_read=True),
-    }
-    for name, function in fixed_point_peers("stochastic").items():
-        setups[name] = lambda model, function=function: _with_function(model, function)
-    return {name: training_step(model := make_model(), setup(model), (128, *SHAPE)) for name, setup in setups.items()}
+def _step(make_model: Callable[[], nn.Module], setup: Callable[[nn.Module], torch.optim.Optimizer]) -> Callable:
+    return training_step(model := make_model(), setup(model), (128, *SHAPE))
 
 
 def run(threads: Sequence[int]) -> None:
     """Print the table."""
-    keep_freed_memory()
-    compare("Step", {name: partial(_candidates, make) for name, make in MODELS.items()}, threads, rounds=15)
+    setups: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
+        "float32": sgd,
+        "qgrad, fused": partial(in_fixed_point, one_pass=True),
+        "qgrad": in_fixed_point,
+        "qgrad, weights also coded on each read": partial(in_fixed_point, on_read=True),
+    }
+    cases = {name: {row: partial(_step, make, setup) for row, setup in setups.items()} for name, make in MODELS.items()}
+    compare_apart("Step", cases, threads, rounds=31)
+    setups = {"float32": sgd}
+    setups |= {name: partial(_with_function, function=each) for name, each in fixed_point_peers("stochastic").items()}
+    cases = {name: {row: partial(_step, make, setup) for row, setup in setups.items()} for name, make in MODELS.items()}
+    compare_apart("Step", cases, threads, rounds=5)

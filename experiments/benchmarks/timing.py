@@ -1,25 +1,18 @@
 """Interleaved timing: every round runs every candidate, so that a noisy machine slows all alike."""
 
-import ctypes
-import platform
+import multiprocessing
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
 
 import torch
 
 Candidates = Mapping[str, Callable[[], object]]
+Builder = Callable[[], Callable[[], object]]
 
 _SAMPLE_SECONDS = 0.004
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing memory back: page faults can make a clone ten times slower, which would flatter us."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def medians(candidates: Candidates, rounds: int, settle: bool = True) -> dict[str, float]:
@@ -57,17 +50,62 @@ def compare(
     columns: dict[str, dict[str, str]] = {}
     for case, build in cases.items():
         built = [build() for _ in range(repeats)]
-        first, *rest = built[0]
         for count in threads:
             torch.set_num_threads(count)
-            runs = [medians(candidates, rounds) for candidates in built]
-            base = statistics.median(run[first] for run in runs)
-            cells = {first: f"{base * 1e6:.3g} µs" if base < 1e-3 else f"{base * 1e3:.4g} ms"}
-            for name in rest:
-                ratio = statistics.median(run[name] / run[first] for run in runs)
-                cells[name] = f"{ratio:.{2 if ratio < 10 else 0}f}x"
-            columns[f"{case}, {count} thread{'s' * (count > 1)}".lstrip(", ")] = cells
+            columns[_heading(case, count)] = _cells([medians(candidates, rounds) for candidates in built])
     print_table(title, columns)
+
+
+def compare_apart(title: str, cases: Mapping[str, Mapping[str, Builder]], threads: Sequence[int], rounds: int) -> None:
+    """`compare`, with each candidate built and run in a fresh process, so that none inherits another's heap.
+
+    They are forked, so this process must not have computed anything yet.
+    """
+    columns = {}
+    for case, builders in cases.items():
+        pipes, workers = {}, []
+        for name, build in builders.items():
+            pipes[name], theirs = multiprocessing.Pipe()
+            workers.append(
+                multiprocessing.get_context("fork").Process(target=_serve, args=(build, theirs), daemon=True)
+            )
+            workers[-1].start()
+            theirs.close()
+        for count in threads:
+            samples: dict[str, list[float]] = {name: [] for name in builders}
+            order, shuffler = list(builders), random.Random(0)
+            for _ in range(rounds + 1):
+                shuffler.shuffle(order)
+                for name in order:
+                    pipes[name].send(count)
+                    samples[name].append(pipes[name].recv())
+            columns[_heading(case, count)] = _cells([{n: statistics.median(times[1:]) for n, times in samples.items()}])
+        for worker in workers:
+            worker.terminate()
+            worker.join()
+    print_table(title, columns)
+
+
+def _serve(build: Builder, pipe: Connection) -> None:
+    candidate = build()
+    while True:
+        torch.set_num_threads(pipe.recv())
+        candidate()  # meanwhile, the last process's idle threads stop spinning
+        pipe.send(_time(candidate, 1))
+
+
+def _heading(case: str, threads: int) -> str:
+    return f"{case}, {threads} thread{'s' * (threads > 1)}".lstrip(", ")
+
+
+def _cells(runs: Sequence[Mapping[str, float]]) -> dict[str, str]:
+    first, *rest = runs[0]
+    base = statistics.median(run[first] for run in runs)
+    cells = {first: f"{base * 1e6:.3g} µs" if base < 1e-3 else f"{base * 1e3:.4g} ms"}
+    for name in rest:
+        ratio = statistics.median(run[name] / run[first] for run in runs)
+        cells[name] = f"{ratio:.{2 if ratio < 10 else 0}f}x"
+    return cells
 
 
 def print_table(title: str, columns: Mapping[str, Mapping[str, str]]) -> None:

@@ -5,7 +5,6 @@ record of that, and hands it to the layers that read the parameter. Each keeps i
 it. An edit through `.data` leaves no trace but the values, so a record holds only while their fingerprint does.
 """
 
-import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,7 +39,7 @@ class Fingerprint:
         """That of `x` as it is now. If it is sharded, every rank must ask."""
         if (shard := shard_of(x)) is None:
             return cls(dispatch.fingerprint(whole(x).detach()))
-        return cls(shard.add_up(_share(local(x), shard.start)))
+        return cls(shard.add_up(dispatch.fingerprint(local(x), shard.start)))
 
     def fits(self, x: Tensor) -> Tensor:
         """Whether `x` has these values, as a flag on its device."""
@@ -48,21 +47,6 @@ class Fingerprint:
             return Fingerprint.of(x).value == self.value.to(x.device)
         words = whole(x).detach().view(_SAME_WIDTH[x.element_size()])
         return words.sum(dtype=torch.int64 if x.element_size() == 8 else torch.int32) == self.value.to(x.device)
-
-
-def _share(part: Tensor, start: int) -> Tensor:
-    """What the values from the flat index `start` on add to a fingerprint, which is a sum over places."""
-    if not start:
-        return dispatch.fingerprint(part)
-    # The kernel counts places from 0, so the part goes behind zeros, whose own share is taken off again.
-    padded = part.new_zeros(start + part.numel())
-    padded[start:] = part.flatten()
-    return dispatch.fingerprint(padded) - _of_zeros(start, part.dtype, part.device)
-
-
-@functools.lru_cache(maxsize=1024)
-def _of_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return dispatch.fingerprint(torch.zeros(count, dtype=dtype, device=device))
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,16 +84,6 @@ def shard_of(x: Any, multiple: int | None = 1) -> Shard | None:
     return None if run is None or run[2] % multiple else Shard(*run, x.shape, x.device_mesh, x.placements)
 
 
-def shard_start(x: Tensor, multiple: int) -> int | None:
-    """The flat index in the whole `x` at which this rank's part starts: 0 for a plain tensor and for an empty part.
-
-    None, on all ranks alike, unless every rank's part is one run that starts at a multiple of `multiple`.
-    """
-    if not is_sharded(x):
-        return 0
-    return None if (shard := shard_of(x, multiple)) is None else shard.start
-
-
 @functools.lru_cache(maxsize=4096)
 def _run(
     shape: torch.Size, placements: tuple[Any, ...], sizes: tuple[int, ...], coordinate: tuple[int, ...]

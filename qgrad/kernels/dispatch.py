@@ -17,7 +17,8 @@ from qgrad.kernels.formats import Element, Float, Grid, Smaq
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.portable import steps
 from qgrad.kernels.portable.elements import values
-from qgrad.kernels.random import Key, draw_key, draw_key_tensor
+from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
+from qgrad.kernels.random import Key, draw_key, draw_key_tensor, key_from
 from qgrad.kernels.routing import execute
 from qgrad.kernels.steps import Arithmetic, Batch, Coefficients
 
@@ -134,15 +135,19 @@ def unpack_codes(data: Tensor, bits: int, count: int) -> Tensor:
     return _run(_way(data), "unpack_codes", False, data, bits, count)
 
 
-def fingerprint(x: Tensor) -> Tensor:
-    """An int64 that depends on every bit of a float tensor, and on its place."""
+def fingerprint(x: Tensor, start: int = 0) -> Tensor:
+    """An int64 that depends on every bit of a float tensor, and on its place.
+
+    With `start`, it is the share of a piece that begins at that flat index. The shares add up to the whole's.
+    """
     if not x.numel():
         return x.new_zeros((), dtype=torch.int64)
     x = x.resolve_neg()
     if x.dtype is float64:  # each is two words, which needs a last axis of stride 1
         x = x.unsqueeze(-1)
     codes = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).view(_WORDS.get(x.dtype, torch.int32))
-    return _run(_way(codes), "fingerprint", False, codes)
+    key = key_from(FINGERPRINT_KEY, start * (codes.numel() // x.numel())) if start else FINGERPRINT_KEY
+    return _run(_way(codes), "fingerprint", False, codes, key)
 
 
 def smaq_round(x: Tensor, smaq: Smaq, key: Key) -> Tensor:

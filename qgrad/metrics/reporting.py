@@ -7,9 +7,11 @@ from typing import Literal
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
+from qgrad.codecs.coding import Coding
 from qgrad.common.torch_private import never_compiled
 from qgrad.metrics import meter
 from qgrad.metrics.site import Site
+from qgrad.metrics.tally import measure_round_trip
 
 When = Literal["forward", "backward", "step", "saved"]
 
@@ -57,6 +59,33 @@ def report(
         return
     occasions = {"step": meter.OPTIMIZER_STEP, "forward": meter.forward_pass(), "backward": meter.backward_pass()}
     meter.record(site, tag, codec, x, coded, axis, parameter, occasions.get(when), in_totals)
+
+
+@never_compiled
+def report_round_trip(
+    site: Site,
+    coding: Coding,
+    x: Tensor,
+    key: int,
+    parameter: Tensor | None,
+    overwrite: bool,
+    before: Tensor | None = None,
+) -> bool:
+    """For an optimizer's site: make the round trip and `report` it in one pass, with no second tensor.
+
+    Returns False, having done nothing, for a codec that has no such pass.
+
+    Args:
+        overwrite: The result replaces `x`.
+        before: What `x` was before the step, to record the updates too.
+    """
+    if (measured := measure_round_trip(coding, x, key, overwrite, before)) is None:
+        return False
+    reading, updates = measured
+    meter.record_reading(site, site.role, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
+    if updates is not None:
+        meter.record_counted_updates(updates)
+    return True
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from qgrad.codecs.pieces import piece_multiple
 from qgrad.common.sharding import Shard, is_sharded, local, shard_of, sharded_like, whole
 from qgrad.kernels.random import key_from
 from qgrad.metrics import meter
-from qgrad.metrics.reporting import report
+from qgrad.metrics.reporting import report, report_round_trip
 from qgrad.metrics.site import Site
 from qgrad.optim.state.packed_tensor import PackedTensor
 
@@ -44,15 +44,28 @@ class Coder:
         x = torch.view_as_real(x) if x.is_complex() else x
         values = self.coding.values(x)
         guard_sign = self.keep_sign and not codec.keeps_sign
-        if not meter.active and not guard_sign and (values is x or x.is_contiguous()):
-            codec.overwrite(values, self.key, axis)
-            return
+        if not guard_sign and (values is x or x.is_contiguous()):
+            if not meter.active:
+                codec.overwrite(values, self.key, axis)
+                return
+            if self._report_round_trip(values, overwrite=True):
+                return
         coded = codec(values, self.key, axis)
         if guard_sign:
             coded = torch.where((values < 0).any(), coded, coded.clamp(min=0))
         if meter.active:
             self._report(values, coded)
         x.copy_(coded.view_as(x))
+
+    def overwrite_stepped(self, x: Tensor, before: Tensor) -> None:
+        """`overwrite` weights that a measured step has moved from `before`, and record the updates that it loses."""
+        if not (is_sharded(x) or x.is_sparse or x.is_complex() or self.keep_sign):
+            values = self.coding.values(x)
+            if (values is x or x.is_contiguous()) and self._report_round_trip(values, True, self.coding.values(before)):
+                return
+        wanted = x.clone()
+        self.overwrite(x)
+        meter.record_updates(whole(before), whole(wanted), whole(x))
 
     def pack(self, x: Tensor) -> PackedTensor:
         """The dense `x` in packed form. It decodes to what `overwrite` would have left."""
@@ -63,7 +76,8 @@ class Coder:
         values = self.coding.values(real)
         nonneg = self.keep_sign and not codec.keeps_sign and ~(values < 0).any()
         held = PackedTensor(codec.encode(values, self.key, axis), tuple(real.shape), x.is_complex(), nonneg)
-        if meter.active:
+        decodes_to_round_trip = nonneg is False and held.packed.invalid is False
+        if meter.active and not (decodes_to_round_trip and self._report_round_trip(values, overwrite=False)):
             self._report(values, replace(held, shape=tuple(values.shape), is_complex=False).decode(values))
         return held
 
@@ -96,6 +110,10 @@ class Coder:
         if meter.active:
             self._report(self.coding.values(whole(x)), self.coding.values(whole(held.decode(x))))
         return held
+
+    def _report_round_trip(self, values: Tensor, overwrite: bool, before: Tensor | None = None) -> bool:
+        site = Site(self.path, self.tag, self.coding.codec)
+        return report_round_trip(site, self.coding, values, self.key, self.parameter, overwrite, before)
 
     def _report(self, values: Tensor, coded: Tensor) -> None:
         codec, axis = self.coding

@@ -132,6 +132,10 @@ class Stepper:
         if member.weights is None and not self.has_stand_in(member):
             return
         stepped = self.stepped(member)
+        if before is not None and member.weights is not None and not self.has_stand_in(member):
+            self.coder(member, member.weights, "weight", parameter=member.parameter).overwrite_stepped(stepped, before)
+            self.note_written(member)
+            return
         wanted = None if before is None else stepped.clone()
         if member.accumulator is None:
             self.write_weights(member)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qgrad
 from qgrad.codecs.already_coded import Fingerprint
-from qgrad.common.sharding import shard_start, whole
+from qgrad.common.sharding import shard_of, whole
+from qgrad.kernels import dispatch
 
 
 def exchanged(codec, gradients, steps=1, **options):
@@ -77,6 +79,11 @@ def check_the_exchange_overlaps_with_the_backward_pass():
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def shard_start(x, multiple):
+    shard = shard_of(x, multiple)
+    return shard and shard.start
+
+
 def check_where_shards_start():
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
@@ -91,7 +98,7 @@ def check_where_shards_start():
     ]:
         for dtype in (torch.bfloat16, torch.float32, torch.float64):
             x = distribute_tensor(plain := torch.randn(shape, dtype=dtype), line, [placement])
-            assert shard_start(x, multiple) == (second and second * rank) and shard_start(plain, multiple) == 0
+            assert shard_start(x, multiple) == (second and second * rank)
             assert Fingerprint.of(plain).fits(x)
     assert shard_start(DTensor.from_local(plain, line, [Partial()]), 1) is None
     x = distribute_tensor(plain, init_device_mesh("cpu", (1, 2)), [Replicate(), Shard(0)])
@@ -150,6 +157,7 @@ IN_PLACE = [
     (None, {"weights": "q2.9:sr", "grads": "e5m2:sr", "accumulator": "bf16:sr", "buffers": "e8m4:sr"}),
     ("int5@channel:sr", {"weights": "own", "accumulator": "kahan:bf16", "buffers": "bf16:sr"}),
     ("uint5@8", {"weights": "own", "accumulator": "e8m10:sr", "buffers": "uint5@3:sr:pos", "grads": "int7@3:sr"}),
+    ("mxfp8:sr", {"weights": "e4m3:sr", "buffers": {"exp_avg": "q4.12:sr", "exp_avg_sq": "bf16:sr"}}),
 ]
 
 
@@ -185,9 +193,11 @@ def gathers_in(work):
 
 
 def check_shards_are_coded_in_place():
+    from torch.distributed.fsdp import fully_shard
+
     for weight, options in IN_PLACE:
-        for packed in (False, True):
-            plain, sharded = (job(weight, options | {"packed": packed}, flag) for flag in (False, True))
+        for packed, fused in itertools.product((False, True), repeat=2):
+            plain, sharded = (job(weight, options | {"packed": packed, "fused": fused}, flag) for flag in (False, True))
             torch.testing.assert_close(continued(*sharded, range(3)), continued(*plain, range(3)), rtol=0, atol=0)
             assert sharded[1].footprint_bytes() == plain[1].footprint_bytes()
             if packed:
@@ -195,6 +205,19 @@ def check_shards_are_coded_in_place():
             saved = [job[1].state_dict()["state"] for job in (sharded, plain)]
             assert all(torch.equal(whole(x), saved[1][i][name]) for i in saved[0] for name, x in saved[0][i].items())
             assert gathers_in(sharded[1].step) == 0, options
+    blocks = {"weights": "mxfp8:sr", "buffers": {"default": "dyn8", "second_moments": "udyn8:sr"}, "packed": True}
+    plain, sharded = (nn.Linear(24, 64, False) for _ in range(2))
+    sharded.load_state_dict(plain.state_dict())
+    fully_shard(sharded)
+    with mock.patch.object(dispatch, "fused_step", side_effect=dispatch.fused_step) as kernel:
+        optimizers = [torch.optim.AdamW(model.parameters()) for model in (plain, sharded)]
+        results = [
+            continued(model, qgrad.quantize_optimizer(optimizer, fused=True, **blocks), range(3))
+            for model, optimizer in zip((plain, sharded), optimizers, strict=True)
+        ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert [call.args[0].members[0].size for call in kernel.call_args_list] == [1536] * 3 + [768] * 3
+    assert gathers_in(optimizers[1].step) == 0
     crossing = job(None, {"weights": "int8@16"}, True)
     continued(*crossing, [0])
     assert gathers_in(crossing[1].step) == 4  # one for each tensor that both ranks have a part of
@@ -204,7 +227,7 @@ def check_checkpoints_go_from_two_ranks_to_one_and_back():
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    weight, options = IN_PLACE[-1]
+    weight, options = IN_PLACE[2]
     options = options | {"packed": True, "buffers": {"exp_avg": "uint5@3:sr", "exp_avg_sq": "udyn8"}}
     expected = continued(*job(weight, options, False), range(5))
     last = job(weight, options, True)

@@ -351,6 +351,9 @@ def test_a_codec_can_change_between_steps(context):
     assert optimizer.state[weight]["momentum_buffer"].item() == 1.5 / 2 + 1.125  # 1.6875 was rounded to 1.5
 
 
-def test_the_trainer_mentions_it_and_takes_it(cli, capsys):
-    cli("optimizer=adamw", "buffers=8bit", "updates.packed=true", "trainer.epochs=1")
-    assert "updates.fused=true" in capsys.readouterr().out
+def test_the_trainer_mentions_it_and_takes_it(cli, calls):
+    packed = "optimizer=adamw", "buffers=8bit", "updates.packed=true", "trainer.measure_every=0"
+    assert "updates.fused=true" in cli(*packed).out
+    calls.clear()
+    fused = cli(*packed, "updates.fused=true", "updates.use_coded_buffers=true")
+    assert fused.status == 0 and "updates.fused=true" not in fused.out and len(set(calls)) == 1 and calls

@@ -40,12 +40,13 @@ def test_stochastic_rounding_keeps_updates_that_the_dtype_would_drop(dtype, code
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_so_it_does_in_buffers_which_keep_their_dtype(packed):
+def test_so_it_does_in_buffers(packed):
     weight = nn.Parameter(torch.ones(2**14, dtype=torch.bfloat16))
     optimizer = qgrad.quantize_optimizer(optim.SGD([weight], 0.0, momentum=0.999), buffers="bf16:sr", packed=packed)
     descend(weight, 1.0, 1, optimizer)
     descend(weight, 0.0, 50, optimizer)
-    buffer = optimizer.state[weight]["momentum_buffer"].view(torch.bfloat16)
+    buffer = optimizer.state[weight]["momentum_buffer"]
+    buffer = buffer.view(torch.bfloat16) if packed else buffer
     assert buffer.shape == weight.shape and buffer.double().mean().item() == pytest.approx(0.999**50, abs=1e-3)
 
 

@@ -14,10 +14,10 @@ from qgrad.kernels.random import random_words, scramble
 FINGERPRINT_KEY = 1
 
 
-def fingerprint(codes: Tensor) -> Tensor:
+def fingerprint(codes: Tensor, key: int | Tensor) -> Tensor:
     """Of 16-bit or 32-bit integers, as one int64."""
     sums = []
     for start, piece in pieces(codes, piece_length(codes.numel())):
-        noise = random_words(FINGERPRINT_KEY, torch.arange(start, start + len(piece), device=codes.device))
+        noise = random_words(key, torch.arange(start, start + len(piece), device=codes.device))
         sums.append((scramble((piece + noise) & 0xFFFFFFFF, 0) * (noise | 1)).sum())
     return torch.stack(sums).sum()

@@ -56,7 +56,11 @@ class Transfers:
         is_plain = type(x) is Tensor and x.dtype is torch.float32 and not x.is_sparse and x.is_cpu and x.is_contiguous()
         if not is_plain or not (size := x.numel()) or (recipe := self._recipe(codec, True)) is None:
             return False
-        if type(spare) is not PackedTensor or spare.packed.invalid is not False or not spare.holds(codec, x.shape, _CPU):
+        if (
+            type(spare) is not PackedTensor
+            or spare.packed.invalid is not False
+            or not spare.holds(codec, x.shape, _CPU)
+        ):
             data = x.new_empty(recipe.storages[1].nbytes(size), dtype=torch.uint8)
             spare = PackedTensor.of_bytes(codec, data, x.shape, False)
         self._batches[recipe].append(Member(size, (x, spare.packed.data), (0, key), (None, self._lost)))
