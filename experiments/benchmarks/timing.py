@@ -13,6 +13,7 @@ Candidates = Mapping[str, Callable[[], object]]
 Builder = Callable[[], Callable[[], object]]
 
 _SAMPLE_SECONDS = 0.004
+_LONGEST_WAIT = 300  # after which a process takes the benchmark to have died
 
 
 def medians(candidates: Candidates, rounds: int, settle: bool = True) -> dict[str, float]:
@@ -66,9 +67,7 @@ def compare_apart(title: str, cases: Mapping[str, Mapping[str, Builder]], thread
         pipes, workers = {}, []
         for name, build in builders.items():
             pipes[name], theirs = multiprocessing.Pipe()
-            workers.append(
-                multiprocessing.get_context("fork").Process(target=_serve, args=(build, theirs), daemon=True)
-            )
+            workers.append(multiprocessing.get_context("fork").Process(target=_serve, args=(build, theirs)))
             workers[-1].start()
             theirs.close()
         for count in threads:
@@ -88,7 +87,7 @@ def compare_apart(title: str, cases: Mapping[str, Mapping[str, Builder]], thread
 
 def _serve(build: Builder, pipe: Connection) -> None:
     candidate = build()
-    while True:
+    while pipe.poll(_LONGEST_WAIT):
         torch.set_num_threads(pipe.recv())
         candidate()  # meanwhile, the last process's idle threads stop spinning
         pipe.send(_time(candidate, 1))

@@ -98,7 +98,8 @@ class Coefficients(NamedTuple):
     Attributes:
         factor, sign: On the gradient before it is coded, and after.
         decay: On the weights, to add to the gradient or to replace them.
-        keep, take, keep_square, take_square: A buffer becomes keep * buffer + take * gradient; the second with its square.
+        keep, take: The first buffer becomes keep * buffer + take * gradient.
+        keep_square, take_square: Likewise the second, with the gradient's square.
         per_root, epsilon: Adam divides by sqrt(second moment) * per_root + epsilon.
         is_first: There are no buffers yet: their memory is only written.
     """

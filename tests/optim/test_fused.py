@@ -178,7 +178,7 @@ def test_coded_buffers_work_with_any_codec(buffers):
 @pytest.mark.parametrize("codec", ["q4.8:sr", "mxfp8:sr", "int6@24:sr"])
 @pytest.mark.parametrize("accumulator", [None, "q4.16:sr", "kahan:bf16:sr"])
 def test_where_sums_are_exact_it_has_the_reference_steps_bits(codec, accumulator):
-    """So keys, blocks and the order of the codings are the same. The layers' blocks are ragged, or run across filters."""
+    """So keys, blocks and the order of codings are alike. The layers' blocks are ragged, or run across filters."""
 
     def trained(fused):
         torch.manual_seed(0)

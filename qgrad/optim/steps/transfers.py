@@ -51,7 +51,7 @@ class Transfers:
         return values
 
     def pack(self, parameter: Tensor, state: dict[str, Any], name: str, codec: Codec, key: int, spare: Any) -> bool:
-        """Have `run` put bytes in the place of a buffer, those of `spare` if they fit. False if it is of another kind."""
+        """Have `run` put bytes in the place of a buffer, those of `spare` if they fit. False if it cannot."""
         x = state[name]
         is_plain = type(x) is Tensor and x.dtype is torch.float32 and not x.is_sparse and x.is_cpu and x.is_contiguous()
         if not is_plain or not (size := x.numel()) or (recipe := self._recipe(codec, True)) is None:
