@@ -1,7 +1,7 @@
 """Train PyTorch networks with fewer bits."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from qgrad import moved  # noqa: F401  (it lets old pickles find their classes)
 from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
@@ -31,6 +31,9 @@ from qgrad.optim import GradientExchange, LossScaler, quantize_optimizer
 from qgrad.registry import register
 from qgrad.site_table import SiteTable
 
+if TYPE_CHECKING:
+    from qgrad.config.stored.loading import load_run
+
 __all__ = [
     "S2FP8",
     "Codebook",
@@ -59,6 +62,7 @@ __all__ = [
     "coverage",
     "export_integers",
     "load_packed",
+    "load_run",
     "matmul",
     "ptq",
     "qat",
@@ -72,7 +76,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "load_run":  # it needs Hydra
+        return importlib.import_module("qgrad.config.stored.loading").load_run
     if name == "analysis":  # it needs pandas, which `import qgrad` should not wait for
         return importlib.import_module("qgrad.analysis")
     raise AttributeError(f"module 'qgrad' has no attribute '{name}'")

@@ -5,6 +5,7 @@ import errno
 import itertools
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from qgrad.codecs.names.catalogue import describe_formats
 from qgrad.common.files import is_out_of_room
@@ -13,6 +14,7 @@ from qgrad.config.compose import COMPOSITION_ERRORS, compose, explain, prepare, 
 from qgrad.config.imports import load_imports
 from qgrad.config.launch import JobFailed, launch
 from qgrad.config.resolve import resolve
+from qgrad.config.stored.command import evaluate
 from qgrad.doctor import examine
 from qgrad.errors import SettingError, nearest
 from qgrad.training.console import plain_warnings
@@ -25,7 +27,7 @@ class _ProbeFailed(Exception):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return the exit status: 2 for a bad setting, 1 for a failed job or check."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    overrides = [argument for argument in arguments if not argument.startswith("-") and "=" in argument]
+    overrides = _overrides(arguments[2:] if arguments[:1] == ["eval"] else arguments)
     try:
         try:
             with plain_warnings():
@@ -57,6 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _overrides(arguments: list[str]) -> list[str]:
+    return [argument for argument in arguments if not argument.startswith("-") and "=" in argument]
+
+
 def _config_dir(arguments: list[str]) -> str | None:
     words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
     return next((value for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")), None)
@@ -64,6 +70,7 @@ def _config_dir(arguments: list[str]) -> str | None:
 
 def _dispatch(arguments: list[str]) -> None:
     commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor}
+    commands |= {"eval": _eval}
     if not arguments or not arguments[0].isidentifier():
         launch(arguments)
     elif arguments[0] in commands:
@@ -73,6 +80,15 @@ def _dispatch(arguments: list[str]) -> None:
             f"'{arguments[0]}' is neither a command nor KEY=VALUE. {nearest(arguments[0], commands)}"
             f"Commands: {', '.join(commands)}. Without one, qgrad trains."
         )
+
+
+def _eval(arguments: list[str]) -> None:
+    description = "Score a finished run again, under other codecs or on other data. It takes -m and Hydra's flags."
+    parser = argparse.ArgumentParser("qgrad eval", "%(prog)s DIR [KEY=VALUE ...]", description)
+    parser.add_argument("folder", metavar="DIR", help="a run's folder, or a model file in one")
+    flags = list(itertools.takewhile(("-m", "--multirun").__contains__, arguments))
+    folder, rest = parser.parse_args(arguments[len(flags) :][:1]).folder, [*flags, *arguments[len(flags) + 1 :]]
+    evaluate(Path(folder).expanduser(), rest, _overrides(rest), _config_dir(rest))
 
 
 def _sites(arguments: list[str]) -> None:

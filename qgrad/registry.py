@@ -12,7 +12,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., Any])
 # Per group, the arguments that the framework supplies if a constructor asks for them. They are not settings.
 SUPPLIED: dict[str, tuple[str, ...]] = {
     "codec": ("x",),
-    "data": ("tokenizer",),
+    "data": ("tokenizer", "trained_on"),
     "estimator": ("gradient", "x", "coded", "clipped", "step", "span"),
     "logger": ("run",),
     "method": ("session",),

@@ -13,6 +13,7 @@ INCIDENTAL = (
     "objectives",
     "trainer.checkpoint_every",
     "trainer.checkpoint_minutes",
+    "trainer.keep",
     "trainer.workers",
 )
 
@@ -42,6 +43,9 @@ class AddedKey:
 ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
+    AddedKey("trainer", "keep", "auto"),
+    AddedKey("method", "checkpoint", None),  # which a user's own method did not have
+    AddedKey("method", "refit_preprocessing", False),
     AddedKey("quantizer", "estimator", None),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),

@@ -37,7 +37,7 @@ class JobFailed(Exception):
     """A job of a sweep failed, and has already said why."""
 
 
-def launch(arguments: list[str]) -> None:
+def launch(arguments: list[str], config_name: str = "config") -> None:
     """Hand the command line to Hydra."""
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv = ["qgrad", *arguments]
@@ -49,7 +49,7 @@ def launch(arguments: list[str]) -> None:
 
     try:
         with ranks.joined(), sweep.summing_up() as went_well, _older_objects_set_aside():
-            hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(job)()
+            hydra.main(f"pkg://{CONFIG_MODULE}", config_name, version_base="1.3")(job)()
         if not all(went_well):
             raise JobFailed
     except sweep.Abort as abort:

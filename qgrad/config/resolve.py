@@ -1,6 +1,7 @@
 """Turns a composed config into plain data, and refuses what Hydra would drop without a word."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,16 @@ from qgrad.config.interpolations import check_interpolations
 from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
+from qgrad.training.methods import Evaluation
 
 ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", *GROUPS, *SECTIONS)
+_FOR_TRAINING = [
+    f"trainer.{name}"
+    for name in (
+        *("epochs", "max_steps", "accumulate", "reduction", "clip_norm", "loss_scale", "compile"),
+        *("validate_every", "compare_every", "checkpoint_every", "checkpoint_minutes"),
+    )
+]
 
 
 def assignments(overrides: Sequence[str]) -> list[tuple[str, Any]]:
@@ -60,6 +69,7 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
             raise SettingError(f"The config needs '{key}'.")
     _order_rules(plain["policy"], given)
     _clear_unused_quantizer(plain, given)
+    _warn_of_idle_keys(plain, given)
     return plain
 
 
@@ -127,9 +137,21 @@ def _child(node: Any, key: str) -> dict[str, Any]:
     return child if isinstance(child, dict) else {}
 
 
+def _is_evaluation(method: Mapping[str, Any]) -> bool:
+    return method.get("kind") == "eval" and registry.lookup("method", "eval") is Evaluation
+
+
+def _warn_of_idle_keys(plain: dict[str, Any], given: list[tuple[str, Any]]) -> None:
+    idle = [key for key, _ in given if key.partition(".")[0] in ("optimizer", "scheduler") or key in _FOR_TRAINING]
+    if idle and _is_evaluation(_child(plain, "method")):
+        warnings.warn(f"An evaluation does not train, so these have no effect: {', '.join(idle)}.", stacklevel=1)
+
+
 def _clear_unused_quantizer(plain: dict[str, Any], given: list[tuple[str, Any]]) -> None:
     """These methods bring their own codecs, and a run's config must not show a default that it never used."""
-    if _child(plain, "method").get("kind") in ("ptq", "qat") and not any(
+    method = _child(plain, "method")
+    has_bits = _is_evaluation(method) and any(method.get(key) is not None for key in ("weight_bits", "activation_bits"))
+    if (has_bits or method.get("kind") in ("ptq", "qat")) and not any(
         key.startswith("quantizer") and not key.startswith("quantizer.estimator") for key, _ in given
     ):
         quantizer = plain["quantizer"]

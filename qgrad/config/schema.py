@@ -15,6 +15,7 @@ import qgrad.training  # noqa: F401  (both register their choices)
 from qgrad import registry
 from qgrad.config.sweep import SweepStart
 from qgrad.training.learner import Exchange
+from qgrad.training.methods import common_settings
 from qgrad.training.settings import TrainerSettings
 
 _SCALARS = (bool, int, float, str)
@@ -52,7 +53,9 @@ def schema_of(constructor: Callable[..., Any], supplied: tuple[str, ...] = (), k
     except (NameError, TypeError):
         hints = {}
     fields: list[tuple[str, Any, Any]] = [("kind", str, _field(kind))] if kind else []
-    for setting in registry.settings_of(constructor, supplied):
+    common = common_settings(constructor) if "session" in supplied else []
+    hints = hints | {setting.name: setting.annotation for setting in common}
+    for setting in (*registry.settings_of(constructor, supplied), *common):
         default = MISSING if setting.default is setting.empty else setting.default
         if _is_plain(default):  # a default that YAML cannot hold stays with the constructor
             annotation = Any if default is None and hints.get(setting.name) in _SCALARS else hints.get(setting.name)

@@ -38,7 +38,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         stream = io.StringIO(text)
         stream.name = str(path)  # for the parser's errors
         if path.name == "config.yaml" and path.with_name("run.json").exists():
-            config = OmegaConf.create(_literal(_content(path) or yaml.safe_load(stream)))
+            config = OmegaConf.create(literal(_content(path) or yaml.safe_load(stream)))
         else:
             check_interpolations(path, _content(path))  # Hydra resolves some before the whole config is checked
             config = OmegaConf.load(stream)
@@ -77,12 +77,12 @@ def _defaults(content: dict) -> list[Any]:
     return content["defaults"] if isinstance(content.get("defaults"), list) else []
 
 
-def _literal(node: Any) -> Any:
+def literal(node: Any) -> Any:
     """A run's record has its interpolations filled in, so what still looks like one is text."""
     if isinstance(node, dict):
-        return {key: _literal(child) for key, child in node.items()}
+        return {key: literal(child) for key, child in node.items()}
     if isinstance(node, list):
-        return list(map(_literal, node))
+        return list(map(literal, node))
     return uninterpolated(node) if isinstance(node, str) else node
 
 

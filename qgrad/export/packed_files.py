@@ -1,10 +1,12 @@
 """A model's weights at their true width, in one safetensors file."""
 
+import functools
 import hashlib
 import json
 import os
 import re
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from qgrad import registry
-from qgrad.codecs import Packed
+from qgrad.codecs import Codec, Packed
 from qgrad.codecs.already_coded import Ledger
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.serialization import packed_from, plain_fields, record_of, version_for
@@ -33,6 +35,7 @@ from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 
 FORMAT, FORMAT_VERSION = "qgrad-packed", 2
+Shapes = dict[str, tuple[int, ...]]
 
 
 def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = None) -> None:
@@ -98,29 +101,42 @@ def load_packed(model: nn.Module, path: str | PathLike[str]) -> None:
 
     A damaged or newer file, or one for another model, raises ValueError and leaves the model as it was.
     """
+    known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
+    state, codings = read_packed(path, known, functools.partial(_check_fit, path, model))
+    model.load_state_dict(state)
+    note_loaded(model, codings)
+
+
+def read_packed(
+    path: str | PathLike[str], known: Sequence[Codec] = (), check: Callable[[Shapes], object] = lambda shapes: None
+) -> tuple[dict[str, Tensor], dict[str, Coding]]:
+    """The decoded `state_dict` in a file, and how its packed tensors were coded. `check` sees their shapes first."""
     metadata, contents = _read(Path(path))
-    current = model.state_dict(keep_vars=True)
     try:
         codecs, records, aliases = (json.loads(metadata[key]) for key in ("codecs", "packed", "aliases"))
         shapes = {
             name: tuple(records[name]["tensor_shape"] if name in records else x.shape) for name, x in contents.items()
         }
-        _check_fit(path, model, current, shapes | {alias: shapes[name] for alias, name in aliases.items()})
-        known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
+        check(shapes | {alias: shapes[name] for alias, name in aliases.items()})
         packed = {name: _packed(record, codecs, contents[name], known) for name, record in records.items()}
         state = contents | {name: code.decode().view(shapes[name]) for name, code in packed.items()}
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path} is corrupt: its metadata does not describe its tensors ({error!r}).") from None
-    model.load_state_dict(state | {alias: state[name] for alias, name in aliases.items()})
-    ledger = Ledger()
-    for name, code in packed.items():
-        ledger.write(current[name], Coding(code.codec, code.axis))
+    state |= {alias: state[name] for alias, name in aliases.items()}
+    return state, {name: Coding(code.codec, code.axis) for name, code in packed.items()}
+
+
+def note_loaded(model: nn.Module, codings: Mapping[str, Coding]) -> None:
+    """Let the layers know that these parameters, as they are now, are coded already."""
+    ledger, current = Ledger(), model.state_dict(keep_vars=True)
+    for name, coding in codings.items():
+        ledger.write(current[name], coding)
     ledger.announce()
     if ledger.records and not quantizers_of(model):  # until it has layers that can keep them
         vars(model)["_qgrad_loaded"] = ledger
 
 
-def _packed(record: dict[str, Any], codecs: dict[str, Any], data: Tensor, known: list[Any]) -> Packed:
+def _packed(record: dict[str, Any], codecs: dict[str, Any], data: Tensor, known: Sequence[Codec]) -> Packed:
     if record["shape"] not in (record["tensor_shape"], [torch.Size(record["tensor_shape"]).numel()]):
         raise KeyError("shape")
     fields = codecs[record["codec"]]
@@ -157,7 +173,8 @@ def _takes_a_range(quantizer: Quantizer) -> bool:
     return quantizer.forward_codec is not None and quantizer.forward_codec.takes_a_range
 
 
-def _check_fit(path: object, model: nn.Module, current: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_fit(path: object, model: nn.Module, shapes: Shapes) -> None:
+    current = model.state_dict(keep_vars=True)
     observers = tuple(
         f"{name}.{'observer.' if isinstance(module, Quantizer) else ''}".lstrip(".")
         for name, module in model.named_modules()

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from qgrad.errors import SettingError, check_number, check_whole
 from qgrad.tasks.objectives import Classification, Objective
+from qgrad.tasks.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Data:
         num_classes: The model's outputs per target: classes, tokens of the vocabulary, or numbers to predict.
         classes: The name of each class, if they have names.
         vocabulary: How many different tokens there are, if the inputs are tokens.
+        preprocessing: How a built-in data set has made its inputs from raw ones.
     """
 
     train: Dataset[Any]
@@ -33,6 +35,7 @@ class Data:
     classes: tuple[str, ...] | None = None
     vocabulary: int | None = None
     objective: Objective = field(default_factory=Classification)
+    preprocessing: Preprocessing | None = None
 
     def __post_init__(self) -> None:
         for name in ("train", "val", "test"):

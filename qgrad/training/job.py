@@ -10,16 +10,20 @@ import torch
 from qgrad.errors import SettingError
 from qgrad.run_format import FORMAT_VERSION
 from qgrad.tasks.data import Data
+from qgrad.tasks.trained_on import TrainedOn
 from qgrad.training.machine import ranks
 from qgrad.training.machine.determinism import deterministic
 from qgrad.training.machine.devices import as_current, card_name
 from qgrad.training.machine.memory import peak_bytes, reset_peak
-from qgrad.training.machine.randomness import seed_all
+from qgrad.training.machine.randomness import aside, seed_all
 from qgrad.training.machine.signals import terminate_as_interrupt
 from qgrad.training.machine.tf32 import using_tf32
 from qgrad.training.methods import Method
+from qgrad.training.records.checkpoints import checkpoints_in
 from qgrad.training.records.folder import FolderLogger, claimed, final_summary
 from qgrad.training.records.logs import Expendable, Logger, Run, storable
+from qgrad.training.records.model_files import kept_files
+from qgrad.training.records.preprocessing_files import save_preprocessing
 from qgrad.training.session import Parts, Session
 from qgrad.training.settings import TrainerSettings
 from qgrad.training.trainer import Diverged, Trainer
@@ -46,7 +50,12 @@ def run_job(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str,
         if (summary := ranks.on_first(lambda: final_summary(run.folder, run.config))) is not None:
             ranks.say("This run has ended in another process meanwhile, so it is skipped.")
             return summary
-        return _run_claimed(job, run, start_logger)
+        summary = _run_claimed(job, run, start_logger)
+        # Not before the summary says that the run has ended, or a crash would lose it all.
+        if "checkpoint" not in kept_files(job.settings.keep, job.method.trains) and not ranks.index():
+            for path in checkpoints_in(run.folder):
+                path.unlink()
+        return summary
 
 
 def _run_claimed(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str, Any]:
@@ -68,6 +77,8 @@ def _run_claimed(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict
     ):
         try:
             ranks.on_first(lambda: loggers.append(Expendable(start_logger(), earlier)))
+            with aside(trainer.device, job.seed):  # a data set may draw when it is asked for an example
+                ranks.on_first(lambda: save_preprocessing(TrainedOn.of(job.data), run.folder))
             if ranks.index():  # the weights are alike by now; dropout and rounding must not be
                 seed_all(job.seed, ranks.index())
             session = Session(job.parts, trainer, run.folder)

@@ -1,18 +1,14 @@
-"""What a run does with its model: train it quantized, or quantize it after training."""
+"""What a run does with its model: train it quantized, quantize it after training, or only score it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import nn
-
-from qgrad.errors import check_number, check_whole, within
+from qgrad.errors import SettingError, check_flag, check_number, check_whole
 from qgrad.nn import Quantizer, calibrate
 from qgrad.nn.conversion.post_training import integer_quantizers
-from qgrad.registry import register
-from qgrad.training.machine import ranks
-from qgrad.training.records.model_files import load_model
+from qgrad.registry import register, register_yielding, settings_of
 from qgrad.training.session import Session
 
 
@@ -21,20 +17,21 @@ class Method:
     """A method's settings.
 
     Args:
-        checkpoint: Start from this model.pt, run folder or plain `state_dict`.
+        checkpoint: Start from this run folder, model file or plain `state_dict`.
+        refit_preprocessing: Fit the normalisation, features and classes to this run's data, not to that run's.
     """
 
     checkpoint: str | None = None
+    refit_preprocessing: bool = False
     starts_from_float: ClassVar[bool] = False
     """Whether it takes a run folder's model_float.pt, where there is one, in place of the final model.pt."""
+    trains: ClassVar[bool] = True
+    """Whether it may train at all."""
 
-    def load(self, model: nn.Module) -> None:
-        """Give the float model its starting weights."""
-        if self.checkpoint is not None:
-            with within("checkpoint"):
-                file = load_model(model, Path(self.checkpoint).expanduser(), self.starts_from_float)
-            remark = ", which are from before that run quantized them" if file.name == "model_float.pt" else ""
-            ranks.say(f"Starting from the weights in {file}{remark}.")
+    def __post_init__(self) -> None:
+        check_flag("refit_preprocessing", self.refit_preprocessing)
+        if self.refit_preprocessing and self.checkpoint is None:
+            raise SettingError("refit_preprocessing has no meaning without method.checkpoint.")
 
     def quantizers(self) -> tuple[Quantizer | None, Quantizer | None] | None:
         """Those of parameters and of activations, if they are not to come from the `quantizer` group."""
@@ -57,6 +54,12 @@ class FunctionMethod(Method):
 
     def run(self, session: Session) -> None:
         self.function(session)
+
+
+def common_settings(constructor: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those of `Method` that a user's function gets too. One that it declares itself stays its own business."""
+    own = inspect.signature(constructor).parameters
+    return [setting for setting in settings_of(Method) if setting.name not in own] if "session" in own else []
 
 
 @register("method", "train")
@@ -89,6 +92,7 @@ class PostTraining(Method):
     def __post_init__(self) -> None:
         check_whole("calibration_batches", self.calibration_batches, 1)
         self.quantizers()
+        super().__post_init__()
 
     def quantizers(self) -> tuple[Quantizer | None, Quantizer | None]:
         return integer_quantizers(self.weight_bits, self.activation_bits, self.observer)
@@ -100,7 +104,8 @@ class PostTraining(Method):
         if self.checkpoint is None:
             session.fit()
         session.score("float/")
-        session.save("model_float.pt")
+        if session.keeps("float"):
+            session.save("model_float.pt")
         session.quantize()
         if self.activation_bits:
             calibrate(session.model, session.inputs(self.calibration_batches), self.observer)
@@ -130,3 +135,42 @@ class QuantizationAware(PostTraining):
     def after_calibration(self, session: Session) -> None:
         session.score("ptq/")
         session.fit(self.epochs, session.lr / 10 if self.lr is None else self.lr)
+
+
+@register_yielding("method", "eval")
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Method):
+    """Quantize and score, without training. Observers that get no range from the checkpoint are calibrated.
+
+    Args:
+        weight_bits, activation_bits, observer: As for `ptq`, in place of the `quantizer` group's codecs.
+    """
+
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+    observer: Any = None
+    calibration_batches: int = 32
+    trains: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_whole("calibration_batches", self.calibration_batches, 1)
+        if self.quantizers() is None and self.observer is not None:
+            raise SettingError("observer goes with method.activation_bits. Otherwise use +quantizer.observer=NAME.")
+        super().__post_init__()
+
+    def quantizers(self) -> tuple[Quantizer | None, Quantizer | None] | None:
+        if self.weight_bits is None and self.activation_bits is None:
+            return None
+        return integer_quantizers(self.weight_bits or 0, self.activation_bits or 0, self.observer or "histogram")
+
+    def epochs_quantized(self, trainer_epochs: int) -> int:
+        return 0
+
+    def prepare(self, session: Session) -> None:
+        """Make the model that is to be scored."""
+        session.quantize()
+        session.calibrate(self.calibration_batches)
+
+    def run(self, session: Session) -> None:
+        self.prepare(session)
+        session.measure()

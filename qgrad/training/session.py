@@ -4,7 +4,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from qgrad.common.readback import read_together
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import save_packed
 from qgrad.nn import Policy, Quantizer, coverage, quantize_model, set_policy
-from qgrad.nn.quantizers.calibration import find_sites
+from qgrad.nn.conversion.signatures import signatures
+from qgrad.nn.quantizers.calibration import calibrate_sites, find_sites, observed
 from qgrad.nn.quantizers.families import families_of
 from qgrad.tasks.batches import Inputs, call
 from qgrad.training.averaging import WeightAverage
@@ -26,7 +27,8 @@ from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.machine.randomness import aside
-from qgrad.training.records.model_files import save_model
+from qgrad.training.records.model_files import AVERAGE, FINAL, PACKED, ModelNote, kept_files, save_model, save_notes
+from qgrad.training.start import Start
 from qgrad.training.trainer import Trainer
 
 
@@ -38,6 +40,11 @@ class Precision:
     schedule: Mapping[int, Policy]
     loss: Quantizer | None
     saved: Codec | None
+
+    def without_replacing(self) -> "Precision":
+        """For a model whose modules have been replaced already."""
+        schedule = {epoch: replace(policy, replace={}) for epoch, policy in self.schedule.items()}
+        return replace(self, policy=replace(self.policy, replace={}), schedule=schedule)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ class Parts:
     """Takes the model, another learning rate if any, and whether to stay in float."""
     make_scheduler: Callable[[Optimizer, int, int], LRScheduler | None]
     """Takes the optimizer, the phase's steps, and those of one epoch."""
+    start: Start | None = None
+    """The file that the model's weights are from."""
+    trains: bool = True
+    """Whether the method may train."""
 
 
 class Session:
@@ -70,12 +81,26 @@ class Session:
         self._is_quantized = self._told_unfired = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
+        self._schedule_epoch, self._configured = 0, signatures(self.model, with_calls=False)
+        self._restored: set[str] = set()
+        self._notes: dict[str, ModelNote] = {}
+        # An evaluation draws the random bits that the run drew whose model it scores.
+        self._steps_before = parts.start.note.step if parts.start is not None and not parts.trains else 0
 
     def quantize(self, keep_original: bool = False) -> None:
-        """Apply the config's policy."""
+        """Apply the config's policy. Sites that are as they were in `method.checkpoint` get its ranges."""
         quantize_model(self.model, self._parts.precision.policy, keep_original)
-        self._is_quantized = True
+        self._is_quantized, self._configured = True, signatures(self.model, with_calls=False)
         self._find_sites()
+        if self._parts.start is not None and self._optimizer is None:  # training would have outdated them
+            self._restored = self._parts.start.restore(self.model)
+
+    def calibrate(self, count: int | None = None) -> None:
+        """Fix the range of each observer that got none from `method.checkpoint`, on up to `count` training batches."""
+        if chosen := [quantizer for name, quantizer in observed(self.model).items() if name not in self._restored]:
+            ranks.say(f"Calibrating {len(chosen)} sites on the training split.")
+            with aside(self._trainer.device, self._trainer.seed):
+                calibrate_sites(self.model, chosen, self.inputs(count))
 
     def _find_sites(self) -> None:
         """So that an optimizer, the other ranks and a compiler all meet the sites of calls from the start."""
@@ -91,6 +116,7 @@ class Session:
                 self._tell_unfired()
             if self._is_quantized and epoch in precision.schedule:
                 set_policy(self.model, precision.schedule[epoch])
+                self._schedule_epoch, self._configured = epoch, signatures(self.model, with_calls=False)
                 self._find_sites()
                 # torch would make the codecs' changed constants symbolic, and fail on them.
                 if trainer.settings.compile:
@@ -126,26 +152,49 @@ class Session:
     def save(self, name: str = "model.pt") -> None:
         """Write the model's state into the run folder."""
         ranks.on_first(lambda: save_model(self.model, self.folder / name))
+        self._note(name)
+
+    def keeps(self, kind: str) -> bool:
+        """Whether `trainer.keep` asks for this kind of file: model, float, average or checkpoint."""
+        return kind in kept_files(self._trainer.settings.keep, self._parts.trains)
+
+    def _note(self, *names: str) -> None:
+        """Record how the model stands that these files hold."""
+        follows_config = signatures(self.model, with_calls=False) == self._configured
+        step = self._steps_before + self._trainer.step
+        note = ModelNote(step, self._is_quantized, self._schedule_epoch, follows_config, signatures(self.model))
+        self._notes |= dict.fromkeys(names, note)
+        ranks.on_first(lambda: save_notes(self._notes, self.folder))
 
     def finish(self) -> None:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
         self.score()
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
-        self.save()
+        written = [PACKED] if settings.save_packed else []
+        if self.keeps("model"):
+            ranks.on_first(lambda: save_model(self.model, self.folder / FINAL))
+            written.append(FINAL)
         if self._average is not None and self._average.count:
             averaged = self._average.as_model(self.inputs())
             self._score(averaged, "average/")
-            ranks.on_first(lambda: save_model(averaged, self.folder / "model_average.pt"))
+            if self.keeps("average"):
+                ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE))
+                written.append(AVERAGE)
         elif settings.average_from is not None:
             warnings.warn("Training ended before any weights were averaged. See trainer.average_from.", stacklevel=1)
         if settings.save_packed and not ranks.index():
-            save_packed(self.model, self.folder / "model.safetensors", self._optimizer)
+            save_packed(self.model, self.folder / PACKED, self._optimizer)
         if settings.export_integers and not ranks.index():
             export_integers(self.model, self.folder / "integers.npz", self._optimizer)
+        self._note(*written)
 
     def _score(self, model: nn.Module, prefix: str) -> dict[str, Any]:
-        scores = self._trainer.evaluate(model, "val") | self._trainer.evaluate(model, "test")
+        scores = {
+            key: value
+            for split in ("val", "test")
+            for key, value in self._trainer.evaluate(model, split, self._steps_before).items()
+        }
         self._trainer.keep({prefix + key: value for key, value in scores.items()})
         return scores
 

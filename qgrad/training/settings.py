@@ -7,6 +7,7 @@ import torch
 
 from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
 from qgrad.training.machine.devices import find_device
+from qgrad.training.records.model_files import kept_files
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class TrainerSettings:
         resume: Continue the run in this folder, in a new one.
         save_packed: At the end, write model.safetensors with the weights at their true width.
         export_integers: At the end, write integers.npz with fixed-point and integer weights as plain arrays.
+        keep: The files to keep: all, none, or some of model, float, average and checkpoint. auto is none for eval.
         device: A torch device, or auto for the accelerator if there is one.
         threads: torch's CPU threads. The order of its sums, and so the last bits of a run, depend on them.
         workers: Processes that load batches. The batches do not depend on them.
@@ -55,6 +57,7 @@ class TrainerSettings:
     resume: str | None = None
     save_packed: bool = False
     export_integers: bool = False
+    keep: Any = "auto"
     device: str = "auto"
     threads: int | None = None
     workers: int = 0
@@ -75,6 +78,7 @@ class TrainerSettings:
                 check_number(name, getattr(self, name), ends="()")
         for name in ("tf32", "deterministic"):
             check_flag(name, getattr(self, name))
+        kept_files(self.keep, trains=True)
         check_choice("reduction", self.reduction, ("mean", "sum"))
         if self.loss_scale != "dynamic":
             check_number("loss_scale (if not 'dynamic')", self.loss_scale, ends="()")

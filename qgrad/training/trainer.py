@@ -172,15 +172,15 @@ class Trainer:
         return True
 
     @torch.no_grad()
-    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        """The loss and the scores on "val" or "test"."""
+    def evaluate(self, model: nn.Module, split: str, steps_before: int = 0) -> dict[str, float]:
+        """The loss and the scores on "val" or "test". Its steps, with an earlier run's, choose the random bits."""
         ranks.share_buffers(model.eval())
         objective, parts = (
             self.data.objective,
             cut(torch.arange(size_of(getattr(self.data, split))), self.settings.batch_size),
         )
         # Ranks take whole batches, since a scale per tensor makes each example depend on its batch.
-        with aside(self.device, self.seed, self.step, ranks.index(), split == "test"):
+        with aside(self.device, self.seed, steps_before + self.step, ranks.index(), split == "test"):
             own, own_counts = [], []
             for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
                 inputs, targets = self._on_device(batch)

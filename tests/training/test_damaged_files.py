@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import qgrad
-from qgrad.training.records.model_files import load_model, save_model
+from qgrad.training.records.model_files import save_model
 from qgrad.training.session import Session
+from qgrad.training.start import load_start
 
 SMALL = ("model=mlp", "model.hidden=[16]")
 QAT = (*SMALL, "method=qat", "method.calibration_batches=1", "method.observer=minmax", "policy=weights_only")
@@ -57,14 +58,14 @@ def test_a_tensor_that_the_index_calls_a_folder(tmp_path):
     content[content.rindex(b"PK\1\2", 0, content.rindex(b"/data/0")) + 38] ^= 0x10
     path.write_bytes(content)
     with pytest.raises(qgrad.SettingError, match="is damaged"):
-        load_model(model, path)
+        load_start(model, path)
 
 
 def test_zeroed_bytes_in_a_model(tmp_path):
     save_model(model := nn.Linear(16, 16), path := tmp_path / "model.pt")
     zero_some_bytes(path)
     with pytest.raises(qgrad.SettingError, match="is damaged"):
-        load_model(model, path)
+        load_start(model, path)
 
 
 def test_files_without_checksums_still_load(tmp_path):
@@ -76,7 +77,7 @@ def test_files_without_checksums_still_load(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     for path in tmp_path.iterdir():
-        load_model(model := nn.Linear(4, 4), path)
+        load_start(model := nn.Linear(4, 4), path)
         assert torch.equal(model.weight, state["weight"])
 
 

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
+from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
-from qgrad.config.building.tasks import build_data, build_model
+from qgrad.config.building.tasks import build_model
 from qgrad.config.building.updates import OptimizerMaker
 from qgrad.config.resolve import build_choice, check_keys
 from qgrad.errors import SettingError, check_whole, within
@@ -33,7 +34,8 @@ from qgrad.training.learner import Exchange
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import check_ranks_can_use
 from qgrad.training.machine.randomness import seed_all
-from qgrad.training.methods import FunctionMethod, Method
+from qgrad.training.methods import FunctionMethod, Method, common_settings
+from qgrad.training.records.model_files import IN_FLOAT
 from qgrad.training.session import Parts, Precision
 from qgrad.training.settings import TrainerSettings
 
@@ -63,7 +65,15 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     if precision.schedule and method.quantizers() is not None:
         raise SettingError("policy.schedule would discard this method's calibration. Use it with method=train.")
     trains_quantized = method.epochs_quantized(settings.epochs) > 0
-    if not trains_quantized and (make_optimizer.codes_anything or precision.saved or precision.loss or exchange.codec):
+    codes_training = make_optimizer.codes_anything or precision.saved or precision.loss or exchange.codec
+    if not method.trains and (codes_training or config["updates"].get("groups") or settings.average_from):
+        raise SettingError(
+            "This method does not train, so updates, buffers, saved, exchange, policy.loss and trainer.average_from "
+            "would do nothing. To code the weights, use the policy, as in policy=weights_only."
+        )
+    if method.trains and config["data"].get("kind") == "arrays" and config["data"].get("split") == "none":
+        raise SettingError("data.split=none would score the rows that it trains on. It is for method=eval.")
+    if not trains_quantized and codes_training:
         raise SettingError(
             "This method trains in float only, so updates, buffers, saved, exchange and policy.loss would do nothing."
         )
@@ -76,16 +86,20 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
 
     seed_all(seed)
     with ranks.first_goes_first():
-        data = build_data(config)
+        data = data_for(config, method)
     seed_all(seed)  # again, so that initial weights do not depend on what loading the data drew
-    model = build_model(config, data)
-    with within("method"):
-        method.load(model)
+    model = build_model(with_tokenizer(config, origin_of(method)), data)
+    with within("method"), within("checkpoint"):
+        start = start_of(config, method, model, precision.policy)
+    if start is not None:
+        remark = ", which are from before that run quantized them" if start.file.path.name == IN_FLOAT else ""
+        ranks.say(f"Starting from the weights in {start.file.path}{remark}.")
+        precision = precision.without_replacing() if start.is_replaced else precision
     sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)
     lr, make_scheduler = float(optimizer.param_groups[0].get("lr") or 0), functools.partial(_build_scheduler, config)
     with warnings.catch_warnings(action="ignore"):
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
-    parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler)
+    parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
     return Job(parts, method, data, settings, seed, sites), slots.record
 
 
@@ -183,8 +197,9 @@ def _build_method(config: Config) -> Method:
         kind, settings = registry.kind_and_settings("method", node)
         constructor = registry.lookup("method", kind)
         if "session" in inspect.signature(constructor).parameters:
+            common = {each.name: settings.pop(each.name, each.default) for each in common_settings(constructor)}
             registry.check_settings(constructor, settings, registry.SUPPLIED["method"])
-            return FunctionMethod(lambda session: constructor(session=session, **settings))
+            return FunctionMethod(lambda session: constructor(session=session, **settings), **common)
         method = registry.construct(constructor, settings)
         if not isinstance(method, Method):
             raise SettingError(f"'{kind}' must be a function with an argument `session`.")

@@ -63,6 +63,17 @@ def check_beside_recipe(config: Config, precision: Precision, slots: Slots) -> N
         )
 
 
+def after_schedule(config: Config, last_epoch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `quantizer` and the `policy` once the schedule's changes up to that epoch are made, and without the rest."""
+    quantizer, node = dict(config["quantizer"]), config["policy"]
+    for epoch, change in sorted((int(epoch), change) for epoch, change in (node.get("schedule") or {}).items()):
+        if epoch <= last_epoch:
+            quantizer |= {way: change[way] for way in ("forward", "backward") if way in change}
+            node = _merged(node, {key: change[key] for key in ("rules", "default") if key in change})
+    rules = {name: rule for name, rule in (node.get("rules") or {}).items() if rule is not None}
+    return quantizer, {**node, "rules": rules, "schedule": {}}
+
+
 def _by_epoch(schedule: Any, epochs: int) -> dict[int, Any]:
     if not isinstance(schedule, Mapping):
         raise SettingError("policy.schedule must map epochs to changes, as in +policy.schedule.5.forward=q4.4.")

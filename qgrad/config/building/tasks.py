@@ -11,16 +11,23 @@ from qgrad.config.resolve import build_choice
 from qgrad.errors import SettingError, within
 from qgrad.tasks import Data
 from qgrad.tasks.models.hugging_face import tokenizer_of
+from qgrad.tasks.preprocessing import Tokens
+from qgrad.tasks.trained_on import TrainedOn, kept
 
 
-def build_data(config: Mapping[str, Any]) -> Data:
-    """The three splits."""
+def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -> Data:
+    """The three splits; for a model that is trained already, as it expects them."""
     with within("data"):
         constructor = registry.lookup("data", registry.kind_and_settings("data", config["data"])[0])
     is_text = "tokenizer" in inspect.signature(constructor).parameters
-    data = build_choice(config, "data", tokenizer=_tokenizer(config["model"]) if is_text else None)
+    tokens = kept(trained_on, Tokens)
+    tokenizer = None if not is_text else tokens.tokenizer if tokens else _tokenizer(config["model"])
+    data = build_choice(config, "data", tokenizer=tokenizer, trained_on=trained_on)
     if not isinstance(data, Data):
         raise SettingError(f"data: The constructor must return a qgrad.tasks.Data, not {type(data).__name__}.")
+    if trained_on is not None:
+        with within("data"):
+            trained_on.check(data)
     return data
 
 
@@ -35,7 +42,7 @@ def _tokenizer(model: Any) -> Any:
         return tokenizer_of(settings["tokenizer"]) if isinstance(settings.get("tokenizer"), str) else None
 
 
-def build_model(config: Mapping[str, Any], data: Data) -> nn.Module:
+def build_model(config: Mapping[str, Any], data: Data | TrainedOn) -> nn.Module:
     """The float model, shaped for `data`."""
     model = build_choice(
         config, "model", input_shape=data.input_shape, num_classes=data.num_classes, vocabulary=data.vocabulary

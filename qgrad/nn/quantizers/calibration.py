@@ -12,7 +12,7 @@ from qgrad.errors import SettingError
 from qgrad.metrics import meter
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.observers import Observer
-from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,6 +55,24 @@ def calibrate(
         return model
     if not first:
         raise SettingError("calibrate needs at least one batch.")
+    calibrate_sites(model, chosen, itertools.chain(first, batches), observer, forward)
+    return model
+
+
+def observed(model: nn.Module) -> dict[str, Any]:
+    """By name, the quantizers that have an observer which calibration can fix."""
+    modules = model.named_modules()
+    return {name: q for name, q in modules if isinstance(q, Quantizer) and isinstance(q.observer, Observer)}
+
+
+def calibrate_sites(
+    model: nn.Module,
+    chosen: list[Any],
+    batches: Iterable[Any],
+    observer: ObserverLike = "minmax",
+    forward: Callable[[Any], object] | None = None,
+) -> None:
+    """`calibrate` for the `chosen` quantizers. The others code as usual."""
     modes = {module: module.training for module in model.modules()}
     before = [(q, q.observer, q.observer and (dict(q.observer._buffers), q.observer.frozen)) for q in chosen]
     device = _device_of(model)
@@ -63,7 +81,7 @@ def calibrate(
             _begin(quantizer, observer, device)
         model.eval()
         with torch.no_grad():
-            for batch in itertools.chain(first, batches):
+            for batch in batches:
                 (forward or _runner(model))(batch)
         for quantizer in chosen:
             _finish(quantizer)
@@ -81,7 +99,6 @@ def calibrate(
                 quantizer.observer._is_calibrating = False
         for module, training in modes.items():
             module.training = training
-    return model
 
 
 def find_sites(model: nn.Module, batch: Any, forward: Callable[[Any], object] | None = None) -> None:

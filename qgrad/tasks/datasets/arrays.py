@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,11 +14,13 @@ from qgrad.registry import register
 from qgrad.tasks.data import BatchedSplit, Data, check_shares, hold_out, limited, shuffled
 from qgrad.tasks.datasets.labels import check_task
 from qgrad.tasks.objectives import Classification, Objective, Regression
+from qgrad.tasks.preprocessing import Features
 from qgrad.tasks.readers.array_files import Roles, Rows, rows_of_npz, rows_of_table
 from qgrad.tasks.readers.decoding import existing_file
 from qgrad.tasks.readers.numerals import check_decimal
 from qgrad.tasks.readers.table import key_of
 from qgrad.tasks.readers.table_files import read_table
+from qgrad.tasks.trained_on import TrainedOn, check_normalize, kept
 
 _SPLITS = ("train", "val", "test")
 
@@ -71,13 +74,15 @@ def arrays(
     decimal: str = "auto",
     time_format: str | None = None,
     encoding: str | None = None,
+    trained_on: TrainedOn | None = None,
 ) -> Data:
     """Numbers from a CSV, TSV, JSON Lines or .npz file.
 
     Args:
         target, features, group, time: The names of columns or arrays. By default all others are the features.
         task: "classification" or "regression".
-        split: "group", "time" or "random"; "auto" is the first of them that the other settings suggest.
+        split: "group", "time" or "random"; "auto" is the first of them that the other settings suggest. To
+            score a trained model on a whole file, "none" puts every row into every split.
         window: The rows in one example, which has the shape (features, window). None crosses a split or a group.
         stride: The rows from one example to the next.
         horizon: How many rows after an example's last its target is.
@@ -93,6 +98,10 @@ def arrays(
     check_whole("stride", stride, 1, LONGEST_SPAN)
     check_whole("horizon", horizon, 0, LONGEST_SPAN)
     roles, has_classes = Roles(target, features, group, time), task == "classification"
+    trained = kept(trained_on, Features)
+    if trained_on is not None:
+        trained_on.check_task(has_classes)
+        roles = replace(roles, trained_features=trained.names if trained else None, trained_classes=trained_on.classes)
     _check_roles(roles, horizon, time_format)
     split = _choose_split(split, roles, is_sequence=window is not None or horizon > 0)
     file = existing_file(path)
@@ -125,11 +134,19 @@ def arrays(
     learnt = targets[train.target_rows(train.starts)]
     objective: Objective = Classification()
     if rows.classes is None:
-        objective = scaled = Regression.fitted(learnt) if normalize else Regression()
+        scaled = Regression.fitted(learnt) if normalize else Regression()
+        objective = scaled = Regression(*trained_on.target) if trained_on and trained_on.target else scaled
         targets = scaled.standardized(targets)
-    elif unseen := [rows.classes[at] for at in np.setdiff1d(np.arange(len(rows.classes)), learnt.numpy())]:
+    elif roles.trained_classes is None and (
+        unseen := [rows.classes[at] for at in np.setdiff1d(np.arange(len(rows.classes)), learnt.numpy())]
+    ):
         warnings.warn(f"With split={split}, no training example has the label {', '.join(unseen)}.", stacklevel=1)
-    inputs = _as_inputs(rows.features, train.input_rows().numpy() if normalize else None)
+    if trained is None:
+        preprocessing = _fitted(rows, train.input_rows().numpy() if normalize else None, window)
+    else:
+        _check_fit(trained, rows, normalize, path)
+        preprocessing = replace(trained, shape=rows.features.shape[1:], window=window)
+    inputs = preprocessing.standardized(rows.features)
     for part in splits.values():
         part.features, part.targets = inputs, targets
     count = len(rows.classes) if rows.classes else 1
@@ -140,6 +157,7 @@ def arrays(
         num_classes=count,
         classes=rows.classes,
         objective=objective,
+        preprocessing=preprocessing,
     )
 
 
@@ -147,7 +165,7 @@ def _check_roles(roles: Roles, horizon: int, time_format: str | None) -> None:
     target, features = key_of(roles.target), list(map(key_of, roles.features or ()))
     if roles.features is not None and (not features or len(set(roles.features)) < len(features)):
         raise SettingError(f"features={list(roles.features)} must name one column or more, each once.")
-    if target in features and not horizon:
+    if target in (*features, *map(key_of, roles.trained_features or ())) and not horizon:
         raise SettingError(f"The target '{roles.target}' can be a feature only to predict it ahead: set data.horizon.")
     if target in (key_of(name) for name in (roles.group, roles.time) if name is not None):
         raise SettingError(f"The target '{roles.target}' cannot also be the group or the time.")
@@ -156,7 +174,7 @@ def _check_roles(roles: Roles, horizon: int, time_format: str | None) -> None:
 
 
 def _choose_split(split: str, roles: Roles, is_sequence: bool) -> str:
-    check_choice("split", split, ("auto", "group", "time", "random"))
+    check_choice("split", split, ("auto", "group", "time", "random", "none"))
     is_ordered = is_sequence or roles.time is not None
     if split == "group" and roles.group is None:
         raise SettingError("split=group needs data.group, the column that names each row's subject or recording.")
@@ -168,6 +186,8 @@ def _choose_split(split: str, roles: Roles, is_sequence: bool) -> str:
 def _split_rows(rows: Rows, split: str, val_share: float, test_share: float) -> list[np.ndarray]:
     """The rows of each split, in the file's order."""
     count = len(rows.targets)
+    if split == "none":
+        return [np.arange(count)] * 3
     if split == "random":
         return [part.sort().values.numpy() for part in hold_out(count, val_share, test_share)]
     groups = np.zeros(count, np.int64) if rows.groups is None else rows.groups
@@ -204,12 +224,21 @@ def _starts(rows: Rows, members: np.ndarray, span: int, stride: int) -> tuple[np
     return members[order], places[((places - first) % stride == 0) & (places + span <= end)]
 
 
-def _as_inputs(features: np.ndarray, train_rows: np.ndarray | None) -> Tensor:
-    """In float32, with each feature standardized over `train_rows` if they are given."""
-    if train_rows is not None:
-        seen, axes = features[train_rows], (0, *range(2, features.ndim))
-        mean, std = (figure(seen, axes, dtype=np.float64, keepdims=True) for figure in (np.mean, np.std))
-        # Rounding leaves a constant with a tiny deviation, by which nothing may be divided.
-        is_constant = seen.max(axes, keepdims=True) == seen.min(axes, keepdims=True)
-        features = (features - mean) / np.where(is_constant, 1, std)
-    return torch.from_numpy(features.astype(np.float32))
+def _fitted(rows: Rows, train_rows: np.ndarray | None, window: int | None) -> Features:
+    """What standardizes each feature over `train_rows`, if they are given."""
+    if train_rows is None:
+        return Features(rows.names, rows.features.shape[1:], window, None, None)
+    seen, axes = rows.features[train_rows], (0, *range(2, rows.features.ndim))
+    mean, std = (figure(seen, axes, dtype=np.float64) for figure in (np.mean, np.std))
+    # Rounding leaves a constant with a tiny deviation, by which nothing may be divided.
+    std = np.where(seen.max(axes) == seen.min(axes), 1, std)
+    return Features(rows.names, rows.features.shape[1:], window, mean.tolist(), std.tolist())
+
+
+def _check_fit(trained: Features, rows: Rows, normalize: bool, path: str) -> None:
+    check_normalize(normalize, trained.mean is not None)
+    shape = rows.features.shape[1:]
+    if (shape[0], len(shape)) != (trained.shape[0], len(trained.shape)):
+        raise SettingError(
+            f"A row of {path} has the shape {shape}, but the model was trained on {tuple(trained.shape)}."
+        )

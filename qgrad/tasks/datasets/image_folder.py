@@ -11,8 +11,10 @@ from qgrad.errors import SettingError, check_whole
 from qgrad.limits import LONGEST_SIDE
 from qgrad.registry import register
 from qgrad.tasks.data import BatchedSplit, Data, hold_out, limited, shares_to_hold_out
-from qgrad.tasks.datasets.pixels import Levels
+from qgrad.tasks.datasets.pixels import pixels_for
+from qgrad.tasks.preprocessing import Pixels, as_squares
 from qgrad.tasks.readers.image_files import Classes, find_splits, read_image
+from qgrad.tasks.trained_on import TrainedOn, new_class
 
 Examples = Sequence[tuple[Path, int]]
 
@@ -22,26 +24,19 @@ _IMAGES_FOR_STATISTICS = 1000
 class _ImageFiles(BatchedSplit):
     """Images are decoded when a batch needs them, so the folder may be larger than memory."""
 
-    def __init__(self, examples: Examples, size: int, levels: Levels, augment: bool = False) -> None:
-        self.examples, self.size, self.levels, self.augment = examples, size, levels, augment
+    def __init__(self, examples: Examples, size: int, pixels: Pixels, augment: bool = False) -> None:
+        self.examples, self.size, self.pixels, self.augment = examples, size, pixels, augment
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         paths, labels = zip(*(self.examples[at] for at in indices.tolist()), strict=True)
-        return self.levels(_squares(paths, self.size, self.augment)), torch.tensor(labels)
+        return self.pixels.standardized(_squares(paths, self.size, self.augment)), torch.tensor(labels)
 
 
 def _squares(paths: Sequence[Path], size: int, augment: bool = False) -> Tensor:
-    from torchvision import transforms
-
-    if augment:
-        steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
-    else:
-        steps = [transforms.Resize(size), transforms.CenterCrop(size)]
-    to_square = transforms.Compose([*steps, transforms.PILToTensor()])
-    return torch.stack([to_square(read_image(path)) for path in paths])
+    return as_squares(map(read_image, paths), size, augment)
 
 
 @register("data", "image_folder")
@@ -54,6 +49,7 @@ def image_folder(
     normalize: bool = True,
     augment: bool = True,
     verify: bool = True,
+    trained_on: TrainedOn | None = None,
 ) -> Data:
     """Images in ROOT/CLASS, or in ROOT/SPLIT/CLASS. A split that has no folder is held out of train.
 
@@ -67,12 +63,13 @@ def image_folder(
     if not folder.is_dir():
         raise SettingError(f"root={root} is not a folder (looked for {folder}).")
     found = find_splits(folder)
-    classes = tuple(found["train"])
+    trained = trained_on and trained_on.classes
+    classes = trained or tuple(found["train"])
     if len(classes) < 2:
         raise SettingError(
             f"root={root} has only the class '{classes[0]}'. If that holds the classes, point root at it."
         )
-    splits = {split: _labelled(images, classes) for split, images in found.items()}
+    splits = {split: _labelled(images, classes, bool(trained)) for split, images in found.items()}
     shares = shares_to_hold_out(splits, val_share, test_share)
     whole = splits["train"]
     kept, *held = hold_out(len(whole), *shares.values())
@@ -81,20 +78,25 @@ def image_folder(
     if verify:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(lambda example: read_image(example[0]).size, (e for part in splits.values() for e in part)))
+    if not splits["train"]:
+        raise SettingError("The train split is empty.")
     sample = [path for path, _ in splits["train"][:_IMAGES_FOR_STATISTICS]]
-    levels = Levels(_squares(sample, size) if normalize and sample else None)
+    pixels = pixels_for((3, size, size), lambda: _squares(sample, size), normalize, trained_on, resizes=True)
     return Data(
-        train=_ImageFiles(splits["train"], size, levels, augment),
-        val=_ImageFiles(splits["val"], size, levels),
-        test=_ImageFiles(splits["test"], size, levels),
+        train=_ImageFiles(splits["train"], size, pixels, augment),
+        val=_ImageFiles(splits["val"], size, pixels),
+        test=_ImageFiles(splits["test"], size, pixels),
         num_classes=len(classes),
         classes=classes,
+        preprocessing=pixels,
     )
 
 
-def _labelled(images: Classes, classes: Sequence[str]) -> Examples:
+def _labelled(images: Classes, classes: Sequence[str], is_trained: bool) -> Examples:
     numbers = {name.casefold(): number for number, name in enumerate(classes)}
     for name, paths in images.items():
+        if name.casefold() not in numbers and is_trained:
+            raise SettingError(f"{paths[0]}: '{name}' {new_class([name], classes)}")
         if name.casefold() not in numbers:
             raise SettingError(f"{paths[0]} is of the class '{name}', which the train folder lacks.")
     return [(path, numbers[name.casefold()]) for name, paths in images.items() for path in paths]

@@ -10,35 +10,48 @@ from qgrad.errors import SettingError, check_number
 from qgrad.registry import register
 from qgrad.tasks.data import Data, hold_out, limited
 from qgrad.tasks.datasets.downloads import DOWNLOAD_FOLDER, downloading
-from qgrad.tasks.datasets.pixels import level_statistics
+from qgrad.tasks.datasets.pixels import pixels_for
 from qgrad.tasks.readers import idx
+from qgrad.tasks.trained_on import TrainedOn
 
 Examples = tuple[Tensor, Tensor]
 
 
 @register("data", "digits")
-def digits(val_share: float = 0.1, limit: int | None = None, normalize: bool = True) -> Data:
+def digits(
+    val_share: float = 0.1, limit: int | None = None, normalize: bool = True, trained_on: TrainedOn | None = None
+) -> Data:
     """scikit-learn's 1,797 handwritten digits of 8x8 pixels. A fifth is held out for the test."""
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
     examples = torch.tensor(bunch.images, dtype=torch.uint8), torch.tensor(bunch.target, dtype=torch.int64)
     rest, test = (_pick(examples, part) for part in hold_out(len(bunch.target), 0.2))
-    return _grey_images(rest, test, val_share, limit, normalize, white=16)
+    return _grey_images(rest, test, val_share, limit, normalize, trained_on, white=16)
 
 
 @register("data", "mnist")
-def mnist(root: str | None = None, val_share: float = 0.1, limit: int | None = None, normalize: bool = True) -> Data:
+def mnist(
+    root: str | None = None,
+    val_share: float = 0.1,
+    limit: int | None = None,
+    normalize: bool = True,
+    trained_on: TrainedOn | None = None,
+) -> Data:
     """MNIST, from the IDX files in `root`, or downloaded to ./data if that is not set."""
-    return _grey_images(*_read_idx_set("MNIST", root), val_share, limit, normalize)
+    return _grey_images(*_read_idx_set("MNIST", root), val_share, limit, normalize, trained_on)
 
 
 @register("data", "fashion_mnist")
 def fashion_mnist(
-    root: str | None = None, val_share: float = 0.1, limit: int | None = None, normalize: bool = True
+    root: str | None = None,
+    val_share: float = 0.1,
+    limit: int | None = None,
+    normalize: bool = True,
+    trained_on: TrainedOn | None = None,
 ) -> Data:
     """Fashion-MNIST, from the IDX files in `root`, or downloaded to ./data if that is not set."""
-    return _grey_images(*_read_idx_set("FashionMNIST", root), val_share, limit, normalize)
+    return _grey_images(*_read_idx_set("FashionMNIST", root), val_share, limit, normalize, trained_on)
 
 
 def _read_idx_set(name: str, root: str | None) -> tuple[Examples, Examples]:
@@ -78,14 +91,20 @@ def _pick(examples: Examples, indices: Tensor) -> Examples:
 
 
 def _grey_images(
-    examples: Examples, test: Examples, val_share: float, limit: int | None, normalize: bool, white: int = 255
+    examples: Examples,
+    test: Examples,
+    val_share: float,
+    limit: int | None,
+    normalize: bool,
+    trained_on: TrainedOn | None,
+    white: int = 255,
 ) -> Data:
     check_number("val_share", val_share, 0, 1, ends="()")
     kept, held = hold_out(len(examples[1]), val_share)
     train, val = _pick(examples, limited(kept, limit)), _pick(examples, held)
-    mean, std = level_statistics(train[0]) if normalize else (0.0, white)
+    pixels = pixels_for((1, *train[0].shape[1:]), lambda: train[0][:, None], normalize, trained_on, white)
 
     def split(images: Tensor, labels: Tensor) -> TensorDataset:
-        return TensorDataset(images.float().sub_(mean).div_(std).unsqueeze(1), labels)
+        return TensorDataset(pixels.standardized(images.unsqueeze(1)), labels)
 
-    return Data(train=split(*train), val=split(*val), test=split(*test), num_classes=10)
+    return Data(train=split(*train), val=split(*val), test=split(*test), num_classes=10, preprocessing=pixels)

@@ -12,10 +12,12 @@ from qgrad.tasks.data import Data, limited, shares_to_hold_out
 from qgrad.tasks.datasets.labels import check_task, read_classes
 from qgrad.tasks.datasets.sentences import Sentences, Texts, check_tokenizer
 from qgrad.tasks.objectives import Classification, Objective, Regression
+from qgrad.tasks.preprocessing import Tokens
 from qgrad.tasks.readers.decoding import existing_file
 from qgrad.tasks.readers.numerals import check_decimal, read_numbers
 from qgrad.tasks.readers.table import Table, key_of
 from qgrad.tasks.readers.table_files import read_table
+from qgrad.tasks.trained_on import TrainedOn
 
 
 @register("data", "labelled_text")
@@ -35,6 +37,7 @@ def labelled_text(
     columns: Sequence[str] | None = None,
     decimal: str = "auto",
     encoding: str | None = None,
+    trained_on: TrainedOn | None = None,
 ) -> Data:
     """Texts and their labels from a CSV, TSV or JSON Lines file.
 
@@ -49,6 +52,9 @@ def labelled_text(
     check_tokenizer(tokenizer, max_length, text_pair is not None)
     check_task(task)
     check_decimal(decimal)
+    if trained_on is not None:
+        trained_on.check_task(task == "classification")
+    tokens = Tokens(tokenizer, max_length, text_pair is not None)
     inputs = [text] if text_pair is None else [text, text_pair]
     if len(set(map(key_of, [*inputs, label]))) <= len(inputs):
         raise SettingError("text, text_pair and label must be different columns.")
@@ -61,11 +67,13 @@ def labelled_text(
     _warn_of_copies(tables, texts)
     classes = None
     if task == "classification":
-        targets, classes = read_classes([table.column(label) for table in tables])
+        targets, classes = read_classes(
+            [table.column(label) for table in tables], trained_on.classes if trained_on else None
+        )
     else:
         targets = [read_numbers([table.column(label)], table.delimiter, decimal)[0] for table in tables]
     splits = {
-        split: Sentences(examples, torch.from_numpy(values), tokenizer, max_length)
+        split: Sentences(examples, torch.from_numpy(values), tokens)
         for split, examples, values in zip(files, texts, targets, strict=True)
     }
     shares = shares_to_hold_out(splits, val_share, test_share)
@@ -73,7 +81,9 @@ def labelled_text(
     train = splits["train"] = splits["train"].pick(limited(torch.arange(len(splits["train"])), limit))
     objective: Objective = Classification()
     if classes is None and len(train):
-        objective = scaled = Regression.fitted(train.targets)
+        objective = scaled = (
+            Regression(*trained_on.target) if trained_on and trained_on.target else Regression.fitted(train.targets)
+        )
         for examples in splits.values():
             examples.targets = scaled.standardized(examples.targets)
     return Data(
@@ -84,6 +94,7 @@ def labelled_text(
         classes=classes,
         vocabulary=len(tokenizer),
         objective=objective,
+        preprocessing=tokens,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from qgrad.errors import SettingError, check_choice
 from qgrad.tasks.readers.numerals import is_number
 from qgrad.tasks.readers.table import Column, tidy
+from qgrad.tasks.trained_on import new_class
 
 # pandas may write 1 as 1.0, and NumPy as 1.000000000000000000e+00.
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,40}([.,][0-9]*)?([eE][-+][0-9]{1,2})?")
@@ -65,8 +66,10 @@ def _check_spelling(
             raise column.error(row, f"may or may not mean {first!r} in {where}. Spell them alike, or further apart.")
 
 
-def read_classes(columns: Sequence[Column]) -> tuple[list[np.ndarray], tuple[str, ...]]:
-    """`read_names`, with checks that these are classes."""
+def read_classes(
+    columns: Sequence[Column], trained: tuple[str, ...] | None = None
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    """`read_names`, with checks that these are classes. If a model has been `trained`, they are numbered as its are."""
     indices, names = read_names(columns)
     counts = np.bincount(np.concatenate(indices))
 
@@ -74,6 +77,9 @@ def read_classes(columns: Sequence[Column]) -> tuple[list[np.ndarray], tuple[str
         column, found = next(pair for pair in zip(columns, indices, strict=True) if index in pair[1])
         return column.error(int((found == index).argmax()), problem)
 
+    if trained is not None:
+        numbers = renumbered(names, trained, error)
+        return [numbers[each] for each in indices], trained
     words = [index for index, name in enumerate(names) if not is_number(name)]
     if not words and (fractions := [index for index, name in enumerate(names) if _whole(name) is None]):
         raise error(fractions[0], f"is not a whole number or a name, so it is no class. {_REGRESSION}")
@@ -84,6 +90,18 @@ def read_classes(columns: Sequence[Column]) -> tuple[list[np.ndarray], tuple[str
         others = f" So are {len(lone) - 1} other labels." * (len(lone) > 1)
         warnings.warn(str(error(lone[0], f"is a class of one example. Is it a slip?{others}")), stacklevel=1)
     return indices, names
+
+
+def renumbered(names: Sequence[str], trained: Sequence[str], error: Callable[[int, str], SettingError]) -> np.ndarray:
+    """The place of each name among the `trained` classes. `error` takes the index of one that has none."""
+    # An .npz file keeps the spaces around a label, and a table with other labels beside it keeps 1.0 as it is.
+    numbers: dict[object, int] = {_whole(name): at for at, name in enumerate(trained) if _whole(name) is not None}
+    for spelling in (tidy, str):
+        numbers |= {spelling(name): at for at, name in enumerate(trained)}
+    found = [numbers.get(name, numbers.get(tidy(name), numbers.get(_whole(name), -1))) for name in names]
+    if new := [name for name, number in zip(names, found, strict=True) if number < 0]:
+        raise error(found.index(-1), new_class(new, trained))
+    return np.array(found, np.int64)
 
 
 def check_classes(place: str, classes: int, examples: int) -> None:

@@ -1,14 +1,14 @@
 """A text file for language modelling, one character a token."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from qgrad.errors import SettingError, check_whole
 from qgrad.registry import register
 from qgrad.tasks.data import BatchedSplit, Data, check_shares
 from qgrad.tasks.objectives import LanguageModelling
+from qgrad.tasks.preprocessing import Characters
 from qgrad.tasks.readers.decoding import existing_file, read_text
+from qgrad.tasks.trained_on import TrainedOn, kept
 
 
 class _Passages(BatchedSplit):
@@ -33,6 +33,7 @@ def text(
     val_share: float = 0.05,
     test_share: float = 0.05,
     encoding: str | None = None,
+    trained_on: TrainedOn | None = None,
 ) -> Data:
     """Predict each next character of a file. Its first part is for training, then come validation and test.
 
@@ -44,16 +45,16 @@ def text(
     stride = context if stride is None else stride
     check_whole("stride", stride, 1)
     check_shares(val_share, test_share)
-    points = np.frombuffer(read_text(existing_file(path), encoding).strip("\n").encode("utf-32-le"), "<u4")
-    val, test = (round(share * len(points)) for share in (val_share, test_share))
-    sizes = [len(points) - val - test, val, test]
+    content = read_text(existing_file(path), encoding).strip("\n")
+    val, test = (round(share * len(content)) for share in (val_share, test_share))
+    sizes = [len(content) - val - test, val, test]
     if min(sizes) <= context:
         raise SettingError(
             f"{path} gives {sizes[0]}, {val} and {test} characters for training, validation and test, and each needs "
             f"more than context={context}. Shorten data.context, or change data.val_share and data.test_share."
         )
-    ranks = np.cumsum(np.bincount(points) > 0, dtype=np.int32) - 1
-    parts, vocabulary = torch.from_numpy(ranks[points]).split(sizes), int(ranks[-1]) + 1
+    characters = kept(trained_on, Characters) or Characters("".join(sorted(set(content))))
+    parts, vocabulary = characters.tokens(content, path).split(sizes), len(characters.alphabet)
     return Data(
         train=_Passages(parts[0], context, stride),
         val=_Passages(parts[1], context, context),
@@ -61,4 +62,5 @@ def text(
         num_classes=vocabulary,
         vocabulary=vocabulary,
         objective=LanguageModelling(),
+        preprocessing=characters,
     )

@@ -1,8 +1,15 @@
 """Normalisation and augmentation of images that are held as bytes."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from qgrad.errors import SettingError
+from qgrad.tasks.preprocessing import Pixels
+from qgrad.tasks.trained_on import TrainedOn, check_normalize, kept
 
 
 def level_statistics(pixels: Tensor) -> tuple[float, float]:
@@ -13,15 +20,23 @@ def level_statistics(pixels: Tensor) -> tuple[float, float]:
     return mean, (sum((level - mean) ** 2 * count for level, count in counts) / total) ** 0.5 or 1.0
 
 
-class Levels:
-    """Maps bytes to floats: to mean 0 and deviation 1 in each channel of `images`, or without them to [0, 1]."""
-
-    def __init__(self, images: Tensor | None) -> None:
-        figures = [(0.0, 255.0)] if images is None else [level_statistics(channel) for channel in images.unbind(1)]
-        self.mean, self.std = torch.tensor(figures).T[..., None, None]
-
-    def __call__(self, images: Tensor) -> Tensor:
-        return images.float().sub_(self.mean).div_(self.std)
+def pixels_for(
+    shape: Sequence[int],
+    sample: Callable[[], Tensor],
+    normalize: bool,
+    trained_on: TrainedOn | None,
+    white: int = 255,
+    resizes: bool = False,
+) -> Pixels:
+    """Maps bytes as the model was trained to; else to mean 0 and deviation 1 in each channel of `sample`, or [0, 1]."""
+    if (trained := kept(trained_on, Pixels)) is not None:
+        check_normalize(normalize, trained.is_normalized)
+        if trained.shape[0] != shape[0]:
+            raise SettingError(f"The model was trained on images of {trained.shape[0]} channels, not {shape[0]}.")
+        return replace(trained, shape=tuple(shape), resizes=resizes)
+    figures = [level_statistics(channel) for channel in sample().unbind(1)] if normalize else [(0.0, float(white))]
+    mean, std = zip(*figures, strict=True)
+    return Pixels(tuple(shape), mean, std, normalize, resizes)
 
 
 def shift_and_mirror(images: Tensor, reach: int = 4) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qgrad.errors import SettingError, check_whole
 from qgrad.tasks.data import BatchedSplit, hold_out
+from qgrad.tasks.preprocessing import Tokens
 
 Texts = Sequence[tuple[str, ...]]
 
@@ -15,21 +16,19 @@ Texts = Sequence[tuple[str, ...]]
 class Sentences(BatchedSplit):
     """Each batch is tokenized when it is needed, and padded to its longest example."""
 
-    def __init__(self, texts: Texts, targets: Tensor, tokenizer: Any, max_length: int) -> None:
-        self.texts, self.targets, self.tokenizer, self.max_length = texts, targets, tokenizer, max_length
+    def __init__(self, texts: Texts, targets: Tensor, tokens: Tokens) -> None:
+        self.texts, self.targets, self.tokens = texts, targets, tokens
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def batch(self, indices: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        parts = map(list, zip(*(self.texts[at] for at in indices.tolist()), strict=True))
-        inputs = self.tokenizer(*parts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
-        return dict(inputs), self.targets[indices]
+        return self.tokens.tokenized([self.texts[at] for at in indices.tolist()]), self.targets[indices]
 
     def pick(self, indices: Tensor) -> "Sentences":
         """These examples only."""
         texts = [self.texts[at] for at in indices.tolist()]
-        return Sentences(texts, self.targets[indices], self.tokenizer, self.max_length)
+        return Sentences(texts, self.targets[indices], self.tokens)
 
     def hold_out(self, *shares: float) -> list["Sentences"]:
         """The examples that are kept, shuffled, then each share. Copies of a text stay together."""

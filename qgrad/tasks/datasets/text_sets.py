@@ -13,6 +13,7 @@ from qgrad.tasks.datasets.downloads import explaining, in_one_line
 from qgrad.tasks.datasets.sentences import Sentences, check_tokenizer
 from qgrad.tasks.extras import text_extra
 from qgrad.tasks.objectives import BinaryClassification, Classification, Objective, Regression
+from qgrad.tasks.preprocessing import Tokens
 
 REPOSITORIES = {"glue": "nyu-mll/glue", "imdb": "stanfordnlp/imdb"}
 
@@ -69,10 +70,10 @@ def _text_set(
 ) -> Data:
     check_tokenizer(tokenizer, max_length, len(task.texts) > 1)
     check_number("val_share", val_share, 0, 1, ends="()")
-    splits = ("train", task.test)
+    splits, tokens = ("train", task.test), Tokens(tokenizer, max_length, len(task.texts) > 1)
     loaded = _download(name, task, splits) if root is None else _read(Path(root).expanduser(), task, splits)
     whole, test = (
-        Sentences(*_examples(f"{root or name}, split {split}", columns, task), tokenizer, max_length)
+        Sentences(*_examples(f"{root or name}, split {split}", columns, task), tokens)
         for split, columns in zip(splits, loaded, strict=True)
     )
     train, val = whole.hold_out(val_share)
@@ -84,6 +85,7 @@ def _text_set(
         classes=task.classes,
         vocabulary=len(tokenizer),
         objective=task.objective(),
+        preprocessing=tokens,
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from qgrad.errors import SettingError
 from qgrad.limits import check_fits
-from qgrad.tasks.datasets.labels import check_classes, read_classes, read_names
+from qgrad.tasks.datasets.labels import check_classes, read_classes, read_names, renumbered
 from qgrad.tasks.readers.numerals import read_numbers
 from qgrad.tasks.readers.table import Column, NameIndex, Table, key_of, tidy
 from qgrad.tasks.readers.times import ranks_of, read_times
@@ -22,12 +22,18 @@ _TRUTH = {"true": "1", "false": "0"}
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the columns that have a part to play."""
+    """The names of the columns that have a part to play.
+
+    Attributes:
+        trained_features, trained_classes: Those of the model that the rows are for, if it is trained already.
+    """
 
     target: str
     features: Sequence[str] | None
     group: str | None
     time: str | None
+    trained_features: Sequence[str] | None = None
+    trained_classes: tuple[str, ...] | None = None
 
     def named(self) -> list[str]:
         """Those that must be in the file."""
@@ -35,6 +41,8 @@ class Roles:
 
     def features_among(self, index: NameIndex) -> list[str]:
         """The features: by default all columns without another part, but for the row numbers that pandas and R add."""
+        if self.trained_features is not None:
+            return self._as_trained(index, self.trained_features)
         if self.features is not None:
             return list(self.features)
         path, names, taken = index.path, index.names, {index.position(name) for name in self.named()}
@@ -43,11 +51,32 @@ class Roles:
             raise SettingError(f"{path} has no column left for the features. Name them with data.features=[A,B,...].")
         return features
 
+    def _as_trained(self, index: NameIndex, trained: Sequence[str]) -> list[str]:
+        index.check_has_trained(trained)
+        places = {index.position(name) for name in trained}
+        if self.features is not None:
+            named = {index.position(name) for name in self.features}
+            for wrong, problem in ((places - named, "lacks"), (named - places, "adds")):
+                if wrong:
+                    raise SettingError(
+                        f"features {problem} {', '.join(repr(index.names[at]) for at in sorted(wrong))}. The model was "
+                        f"trained on {', '.join(trained[:30])}, which data.features=null takes."
+                    )
+            return list(trained)
+        known = places | {index.position(name) for name in self.named()}
+        if others := [x for at, x in enumerate(index.names) if at not in known and key_of(x) not in ("", "unnamed:0")]:
+            warnings.warn(
+                f"{index.path}: The model was not trained on these, so they are left out: {', '.join(others[:30])}.",
+                stacklevel=1,
+            )
+        return list(trained)
+
 
 @dataclass(frozen=True)
 class Rows:
     """Arrays with one entry for each row. Groups and times are ranks, and so are targets if there are `classes`."""
 
+    names: Sequence[str]
     features: np.ndarray
     targets: np.ndarray
     classes: tuple[str, ...] | None
@@ -62,9 +91,14 @@ def rows_of_table(table: Table, roles: Roles, has_classes: bool, decimal: str, t
     features = [_truths_as_numbers(table.column(name)) for name in roles.features_among(table.index)]
     target, way_out = table.column(roles.target), "Correct it, or choose the columns with data.features=[A,B,...]."
     numbers = read_numbers(features if has_classes else [*features, target], table.delimiter, decimal, way_out)
-    (targets,), classes = read_classes([target]) if has_classes else ([numbers.pop()], None)
+    (targets,), classes = read_classes([target], roles.trained_classes) if has_classes else ([numbers.pop()], None)
     for column, values in zip(features, numbers, strict=True):
-        if roles.features is None and len(values) > 2 and (np.diff(values) == 1).all():
+        if (
+            roles.features is None
+            and roles.trained_features is None
+            and len(values) > 2
+            and (np.diff(values) == 1).all()
+        ):
             warnings.warn(
                 f"{table.path}: the column '{column.name}' only counts the rows, yet it is a feature. Leave it out "
                 "with data.features, or name it as data.time.",
@@ -72,7 +106,7 @@ def rows_of_table(table: Table, roles: Roles, has_classes: bool, decimal: str, t
             )
     groups = None if roles.group is None else read_names([table.column(roles.group)])[0][0]
     times = None if roles.time is None else read_times(table.column(roles.time), table.delimiter, decimal, time_format)
-    return Rows(np.stack(numbers, 1), targets, classes, groups, times)
+    return Rows([column.name for column in features], np.stack(numbers, 1), targets, classes, groups, times)
 
 
 def _check_unnamed(table: Table) -> None:
@@ -129,16 +163,16 @@ def rows_of_npz(path: Path, roles: Roles, has_classes: bool) -> Rows:
 
     targets, classes = column(roles.target), None
     if has_classes:
-        targets, classes = _classes(f"{path}, array '{roles.target}'", targets)
+        targets, classes = _classes(f"{path}, array '{roles.target}'", targets, roles.trained_classes)
     groups, times = (None if name is None else column(name) for name in (roles.group, roles.time))
     if times is not None and times.dtype.kind in "US":
         cells = Column(path, str(roles.time), _as_text(times), range(1, len(times) + 1))
         times = read_times(cells, None, "point", None)
     groups, times = (None if values is None else ranks_of(values) for values in (groups, times))
-    return Rows(_joined(path, [arrays[name] for name in features]), targets, classes, groups, times)
+    return Rows(features, _joined(path, [arrays[name] for name in features]), targets, classes, groups, times)
 
 
-def _classes(place: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+def _classes(place: str, labels: np.ndarray, trained: tuple[str, ...] | None) -> tuple[np.ndarray, tuple[str, ...]]:
     if labels.dtype.kind == "f":
         if (fractions := labels % 1 != 0).any():
             raise SettingError(
@@ -147,8 +181,11 @@ def _classes(place: str, labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...
             )
         labels = labels.astype(np.int64)
     names, indices = np.unique(labels, return_inverse=True)
-    check_classes(place, len(names), len(labels))
     classes = _as_text(names)
+    if trained is not None:
+        numbers = renumbered(classes, trained, lambda at, why: SettingError(f"{place}: {classes[at]!r} {why}"))
+        return numbers[indices], trained
+    check_classes(place, len(names), len(labels))
     _warn_of_slips(place, classes)
     return indices.astype(np.int64), tuple(classes)
 

@@ -60,6 +60,15 @@ class NameIndex:
         """The places of that very name, or else of its other spellings."""
         return self._exact.get(name) or self._alike.get(key_of(name), [])
 
+    def check_has_trained(self, features: Sequence[str]) -> None:
+        """Raise unless all the `features` that a model was trained on are here."""
+        if lacking := [name for name in features if not self.matches(name)]:
+            listed = ", ".join(map(repr, lacking[:10])) + f" and {len(lacking) - 10} more" * (len(lacking) > 10)
+            raise SettingError(
+                f"{self.path} lacks {listed}, which the model was trained on. "
+                + choices(lacking[0], filter(None, self.names)).replace("Choices:", "It has:")
+            )
+
     def position(self, name: str) -> int:
         """The one place of `name`."""
         found = self.matches(name)

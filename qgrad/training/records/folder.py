@@ -233,6 +233,17 @@ def _differences(stored: Mapping[str, Any], given: Mapping[str, Any], ignored: t
     return "; ".join(shown) + (f"; and {len(changed) - 4} more" if len(changed) > 4 else "")
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """A run's config.yaml, run.json or summary.json."""
+    return _read(path)
+
+
+def identity_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that is equal for the configs of one and the same run."""
+    flat = _flattened(with_defaults(yaml.safe_load(yaml.safe_dump(dict(config), sort_keys=False))))
+    return {key: value for key, value in flat if key not in INCIDENTAL and key.partition(".")[0] not in INCIDENTAL}
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".yaml":

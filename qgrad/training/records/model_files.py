@@ -1,15 +1,55 @@
-"""A run's model.pt: a format version and a `state_dict`."""
+"""A run's model files, and models.json, which says how each stood when it was scored."""
 
-import warnings
+import copy
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from qgrad.errors import SettingError
+from qgrad.codecs.coding import Coding
+from qgrad.common.files import replacing
+from qgrad.errors import SettingError, check_choice
+from qgrad.export.packed_files import read_packed
 from qgrad.training.records import torch_files
-from qgrad.training.records.checkpoints import checkpoints_in
 
 FORMAT_VERSION = 1
+FINAL, IN_FLOAT, AVERAGE, PACKED = "model.pt", "model_float.pt", "model_average.pt", "model.safetensors"
+NOTES = "models.json"
+_KEEPABLE = ("model", "float", "average", "checkpoint")
+
+
+def kept_files(keep: Any, trains: bool) -> frozenset[str]:
+    """The kinds of file that a value of `trainer.keep` stands for."""
+    if isinstance(keep, list | tuple):
+        for kind in keep:
+            check_choice("keep", kind, _KEEPABLE)
+        return frozenset(keep)
+    check_choice("keep", keep, ("auto", "all", "none", *_KEEPABLE))
+    if keep in _KEEPABLE:
+        return frozenset([keep])
+    return frozenset(_KEEPABLE if keep == "all" or (keep == "auto" and trains) else ())
+
+
+@dataclass(frozen=True)
+class ModelNote:
+    """What a run's config and a `state_dict` leave open about a model.
+
+    Attributes:
+        step: With the seed, it has chosen the random bits of the scores.
+        schedule_epoch: The last epoch of `policy.schedule` that had come, or 0.
+        follows_config: False if the run's method has given it other quantizers than the config's.
+        sites: By the name of each quantizer, what its range depends on. None if that was not recorded.
+    """
+
+    step: int = 0
+    is_quantized: bool = True
+    schedule_epoch: int = 0
+    follows_config: bool = True
+    sites: Mapping[str, str] | None = None
 
 
 def save_model(model: nn.Module, path: Path) -> None:
@@ -17,49 +57,70 @@ def save_model(model: nn.Module, path: Path) -> None:
     torch_files.save({"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}, path)
 
 
-class _OtherModel(SettingError):
+def save_notes(notes: Mapping[str, ModelNote], folder: Path) -> None:
+    """Write the notes by the names of their files, and the place from which the config's relative paths start."""
+    files = {name: dataclasses.asdict(note) for name, note in notes.items()}
+    record = {"format_version": FORMAT_VERSION, "working_dir": str(Path.cwd()), "files": files}
+    with replacing(folder / NOTES) as draft:
+        draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+
+
+def load_notes(folder: Path) -> tuple[dict[str, ModelNote], Path | None]:
+    """What `save_notes` wrote, if the run's release did."""
+    if not (path := folder / NOTES).exists():
+        return {}, None
+    try:
+        record = json.loads(path.read_bytes())
+        if (version := record["format_version"]) == FORMAT_VERSION:
+            return {name: ModelNote(**note) for name, note in record["files"].items()}, Path(record["working_dir"])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise SettingError(f"{path} is damaged. Remove it, and the run's config stands in for it.") from None
+    raise SettingError(f"{path} has format version {version}. Upgrade qgrad to read it.")
+
+
+class OtherModel(SettingError):
     """The file is whole, but its tensors are not this model's."""
 
 
-def load_model(model: nn.Module, path: Path, prefers_float: bool = False) -> Path:
-    """Load a model.pt, a plain `state_dict` or a run folder's model, without ranges and histories. Returns the file.
+@dataclass(frozen=True)
+class ModelFile:
+    """The content of a model.pt, a plain `state_dict` or a packed file.
 
-    Args:
-        prefers_float: From a run that quantized after training, take the weights from before that.
+    Attributes:
+        codings: How each tensor was packed, if any was.
     """
-    if not path.is_dir():
-        return _load_file(model, path)
-    final, in_float = path / "model.pt", path / "model_float.pt"
-    if prefers_float and in_float.exists():
-        return _load_file(model, in_float)
-    if not final.exists() and (checkpoints_in(path) or in_float.exists()):
-        raise SettingError(f"The run in {path} has not finished, so it has no model.pt. Resume it first.")
-    try:
-        return _load_file(model, final)
-    except _OtherModel:
-        if not in_float.exists():
-            raise
-    _load_file(model, in_float)
-    warnings.warn(
-        f"{final} does not fit the float model, as happens after policy.fold_bn. So {in_float.name} is taken, whose "
-        "weights are from before quantizing and any fine-tuning.",
-        stacklevel=1,
-    )
-    return in_float
+
+    path: Path
+    state: Any
+    codings: Mapping[str, Coding] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "ModelFile":
+        """It never unpickles code."""
+        if not path.is_file():
+            raise SettingError(f"There is no file {path}.")
+        if path.suffix == ".safetensors":
+            try:
+                return cls(path, *read_packed(path))
+            except ValueError as error:
+                raise SettingError(str(error)) from None
+        if (saved := torch_files.load(path)) is None:
+            raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
+        if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
+        return cls(path, saved.get("state_dict", saved))
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Load all but the ranges and histories into a float model."""
+        own, state = model.state_dict(), copy.copy(self.state)  # with torch's metadata
+        for key in [key for key in state if is_of_a_site(key) and key not in own]:
+            del state[key]
+        try:
+            model.load_state_dict(state)
+        except RuntimeError as error:
+            raise OtherModel(f"{self.path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
 
 
-def _load_file(model: nn.Module, path: Path) -> Path:
-    if not path.is_file():
-        raise SettingError(f"There is no file {path}.")
-    if (saved := torch_files.load(path)) is None:
-        raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
-    if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
-    state, own = saved.get("state_dict", saved), model.state_dict()
-    for key in [key for key in state if ".quantizers." in f".{key}" and key not in own]:
-        del state[key]
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise _OtherModel(f"{path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
-    return path
+def is_of_a_site(key: str) -> bool:
+    """Whether this key of a `state_dict` is one that quantizing adds."""
+    return ".quantizers." in f".{key}"

@@ -1,0 +1,110 @@
+"""The stored model that a run starts from. Its weights go into the float model, and its ranges follow later."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from qgrad.errors import SettingError
+from qgrad.export.packed_files import note_loaded
+from qgrad.nn import Policy
+from qgrad.nn.conversion.folding import fold_batch_norms
+from qgrad.nn.conversion.replace import Changes, replace_modules
+from qgrad.nn.conversion.signatures import signatures
+from qgrad.training.records.model_files import FINAL, IN_FLOAT, ModelFile, ModelNote, OtherModel, is_of_a_site
+from qgrad.training.records.stored_run import StoredRun, final_file
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is left to take from a file, once its weights are in the model.
+
+    Attributes:
+        file: Without those weights, which need no longer take up memory.
+        weights: Their keys.
+        is_replaced: Whether the policy's `replace` has been applied already, to make the weights fit.
+        fits_all: Whether every range in the file is known to be for the model's codecs, whatever the note says.
+    """
+
+    file: ModelFile
+    note: ModelNote
+    weights: frozenset[str]
+    is_replaced: bool
+    fits_all: bool = False
+
+    def restore(self, model: nn.Module) -> set[str]:
+        """Give each quantizer its stored range, if its codec and observer are as they were. Returns their names."""
+        own, sites = model.state_dict(), signatures(model)
+        if {key for key in own if not is_of_a_site(key)} != self.weights:  # folded since, so other tensors are coded
+            return set()
+        fitting = {name for name in sites if self.fits_all or sites[name] == (self.note.sites or {}).get(name)}
+        for key, value in self.file.state.items():
+            if self.fits_all or any(key[:at] in fitting for at, letter in enumerate(key) if letter == "."):
+                own[key] = value
+        # There the layers find which of their weights are coded already.
+        vars(own).update(vars(self.file.state) if hasattr(self.file.state, "_metadata") else {})
+        try:
+            model.load_state_dict(own, strict=False)
+        except RuntimeError as error:
+            raise SettingError(f"The ranges in {self.file.path} are for other quantizers. {error}") from None
+        note_loaded(model, self.file.codings)
+        return fitting
+
+
+def load_start(
+    model: nn.Module,
+    path: Path,
+    policy: Policy | None = None,
+    prefers_float: bool = False,
+    needs_final: bool = False,
+    was_replaced: Callable[[Path], bool] = lambda file: False,
+) -> Start:
+    """Load the weights of a model file or a run folder into the float `model`, and fold it if they were folded.
+
+    Args:
+        prefers_float: From a run that quantized after training, take the weights from before that.
+        needs_final: Never take those in place of folded ones.
+        was_replaced: Whether a file is known to hold the modules that the policy's `replace` makes.
+    """
+    policy, run, in_float = policy or Policy(), StoredRun.around(path), path / IN_FLOAT
+    has_float = path.is_dir() and in_float.exists()
+    chosen = in_float if has_float and prefers_float else (final_file(path) if path.is_dir() else path)
+    if chosen is None:
+        raise SettingError(run.why_no_model() if run else f"There is no file {path / FINAL}.")
+    file, gives_way = ModelFile.read(chosen), has_float and not (needs_final or policy.fold_bn or chosen == in_float)
+    try:
+        is_replaced = _fit(model, file, policy, was_replaced(chosen), may_fold=not gives_way)
+    except OtherModel:
+        if not gives_way:
+            raise
+        is_replaced = _fit(model, file := ModelFile.read(in_float), policy, False, may_fold=False)
+        warnings.warn(
+            f"{chosen} does not fit the float model, as happens after policy.fold_bn. So {IN_FLOAT} is taken, whose "
+            "weights are from before quantizing and any fine-tuning. For the final ones, set policy.fold_bn=true.",
+            stacklevel=1,
+        )
+    weights = frozenset(key for key in file.state if not is_of_a_site(key))
+    for key in weights:
+        del file.state[key]
+    return Start(file, run.note_of(file.path.name) if run else ModelNote(), weights, is_replaced)
+
+
+def _fit(model: nn.Module, file: ModelFile, policy: Policy, was_replaced: bool, may_fold: bool) -> bool:
+    """Give `model` the structure that `file` was saved from, and its weights. Returns whether modules were replaced."""
+    errors = []
+    for replaces in (True,) if was_replaced else (False, True) if policy.replace else (False,):
+        for folds in (False, True) if may_fold else (False,):
+            changes = Changes()
+            try:
+                with warnings.catch_warnings(action="ignore"):  # its statistics are about to be overwritten
+                    replace_modules(model, policy if replaces else replace(policy, replace={}), changes)
+                    if folds:
+                        fold_batch_norms(model, changes)
+                file.load_weights(model)
+                return replaces
+            except OtherModel as error:
+                changes.undo()
+                errors.append(error)
+    raise errors[0]
