@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from qgrad import moved  # noqa: F401  (it lets old pickles find their classes)
 from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
+from qgrad.costs import count_costs
 from qgrad.errors import SettingError
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import load_packed, save_packed
@@ -59,6 +60,7 @@ __all__ = [
     "calibrate",
     "codec",
     "compress_saved",
+    "count_costs",
     "coverage",
     "export_integers",
     "load_packed",

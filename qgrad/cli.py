@@ -15,6 +15,7 @@ from qgrad.config.imports import load_imports
 from qgrad.config.launch import JobFailed, launch
 from qgrad.config.resolve import resolve
 from qgrad.config.stored.command import evaluate
+from qgrad.config.sweeps.agent import as_overrides
 from qgrad.doctor import examine
 from qgrad.errors import SettingError, nearest
 from qgrad.training.console import plain_warnings
@@ -27,6 +28,8 @@ class _ProbeFailed(Exception):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return the exit status: 2 for a bad setting, 1 for a failed job or check."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if not arguments or not arguments[0].isidentifier() or arguments[0] in ("eval", "sites"):
+        arguments = as_overrides(arguments)
     overrides = _overrides(arguments[2:] if arguments[:1] == ["eval"] else arguments)
     try:
         try:

@@ -131,6 +131,8 @@ def _pareto(runs: pd.DataFrame, configs: list[Config]) -> Iterator[str]:
     if len(configs) > 1:
         yield _tag("h2", "Score against bits")
         yield _image(lambda: draw_pareto(runs, configs), "Score against bits")
+    if len(configs) > 1 and "cost/bops" in runs and runs["cost/bops"].nunique() > 1:
+        yield _image(lambda: draw_pareto(runs, configs, x="cost/bops"), "Score against bit operations")
 
 
 def _records_of(records: list[Record], configs: list[Config]) -> list[Record]:

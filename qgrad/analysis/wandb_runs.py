@@ -21,7 +21,11 @@ class WandbRecord(Record):
 
     def __init__(self, project: str, run: Any) -> None:
         super().__init__(f"wandb:{project}/{run.id}", run.id, run.name, run.group or None)
-        self._run, self.config, summary = run, flat_config(run.config), _own(run.summary_metrics)
+        self._run, self.config, summary = (
+            run,
+            flat_config(run.config.get("resolved", run.config)),
+            _own(run.summary_metrics),
+        )
         summary.pop("sites", None)
         if "status" not in summary:  # killed or under way, so these are only the latest figures of its history
             summary = {"format_version": summary.get("format_version", FORMAT_VERSION), "status": "interrupted"}

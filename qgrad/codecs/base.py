@@ -97,6 +97,11 @@ class Codec:
         return None
 
     @property
+    def bits_per_code(self) -> float | None:
+        """Those without the scales, which is what a multiplier takes."""
+        return self.bits_per_value
+
+    @property
     def can_pack(self) -> bool:
         """Whether `encode` holds less than the round trip at full width."""
         return type(self).pack is not Codec.pack

@@ -25,6 +25,7 @@ from qgrad.config.building.job import build_job
 from qgrad.config.compose import CONFIG_MODULE
 from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import build_choice, resolve
+from qgrad.config.sweeps import job_folders
 from qgrad.errors import SettingError, check_whole
 from qgrad.training.console import describe_result, plain_warnings
 from qgrad.training.job import describe_error, record_failure, run_job
@@ -75,7 +76,7 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
     context = HydraConfig.get()
     runtime: Any = OmegaConf.to_container(context.runtime)  # real paths, in which ${ is no interpolation
     own_folder = Path(runtime["output_dir"])
-    folder = ranks.gather(own_folder)[0]  # its name may hold the time, which differs between ranks
+    folder = given_folder = ranks.gather(own_folder)[0]  # its name may hold the time, which differs between ranks
     overrides: Any = OmegaConf.to_container(context.overrides.task)  # as typed, with no interpolation
     is_sweep = context.mode == RunMode.MULTIRUN
     sweep_folder = ranks.gather(Path(runtime["cwd"], context.sweep.dir).resolve())[0]
@@ -86,6 +87,11 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
             _warn_of_unused_folder(context.overrides.hydra, is_sweep)
             config = resolve(composed, overrides)
             search.check_objectives(config["objectives"], directions)
+            if note is not None and given_folder.resolve() == sweep_folder / str(
+                context.job.num
+            ):  # not one that the user has named
+                folder = ranks.on_first(lambda: job_folders.folder_for(config, sweep_folder, context.job.num))
+                note.move_to(folder)
             trainer, launcher = config["trainer"], context.launcher if is_sweep else {}
             number, locks = context.job.num if is_sweep else 0, sweep.scratch_folder(sweep_folder)
             with (
@@ -111,7 +117,8 @@ def _job(composed: DictConfig, visible_gpus: str | None) -> search.Outcome:
             raise JobFailed from None
         return search.worst(directions)
     finally:
-        if own_folder != folder or not ranks.index():
+        is_anothers = own_folder != folder and job_folders.is_taken(own_folder)
+        if (own_folder != given_folder or not ranks.index()) and not is_anothers:
             with suppress(OSError):
                 own_folder.rmdir()  # only if no run began in it
         if is_sweep:

@@ -75,6 +75,11 @@ class JobNote:
         """Whether its folder belongs to another run."""
         self.write({"status": "interrupted"})  # what a killed job leaves behind
 
+    def move_to(self, folder: Path) -> None:
+        """Say which folder the job has."""
+        self._job["folder"] = folder.name
+        self.write({"status": "interrupted"})
+
     def write(self, summary: Mapping[str, Any]) -> bool:
         """Say how the job stands. False if nobody will read it."""
         if ranks.index():
@@ -127,13 +132,22 @@ def describe_sweep(notes: list[dict[str, Any]], folder: Path) -> str:
     scores = sorted(
         {key for note in notes for key in note if key.startswith("val/")}, key=lambda k: (k == "val/loss", k)
     )
-    rows = []
+    rows, has_moved = [], any(note.get("folder", str(note["job"])) != str(note["job"]) for note in notes)
     for note in notes:
         own, ratio = " ".join(o for o in note["overrides"] if o not in shared), note.get("compression/ratio")
         figures = [format_score(key, note.get(key) if note["status"] == "finished" else None) for key in scores]
-        rows.append((note["job"], own or None, note["status"], *figures, ratio and f"{ratio:.2f}"))
+        rows.append(
+            (
+                note["job"],
+                *[note.get("folder")] * has_moved,
+                own or None,
+                note["status"],
+                *figures,
+                ratio and f"{ratio:.2f}",
+            )
+        )
     statuses = [note["status"] for note in notes]
-    lines = ["", format_table(("job", "overrides", "status", *scores, "ratio"), rows), ""]
+    lines = ["", format_table(("job", *["folder"] * has_moved, "overrides", "status", *scores, "ratio"), rows), ""]
     lines += [f"Job {note['job']}: {note['error']}" for note in notes if "error" in note]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
     return "\n".join([*lines, f"{counts}. Sweep folder: {folder}"])

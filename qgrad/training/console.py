@@ -53,6 +53,10 @@ def describe_result(summary: Mapping[str, Any], folder: Path) -> str:
             lines.append(f"  {name:<11}{scores}" if len(stages) > 1 else f"  {scores}")
     if "compression/ratio" in summary:
         lines.append(f"  compression ratio {summary['compression/ratio']:.2f} over the coded tensors")
+    if summary.get("cost/macs"):
+        lines.append(
+            f"  per example: {summary['cost/macs']:,.0f} multiply-adds, {summary['cost/bops']:.3g} bit operations"
+        )
     if sent := summary.get("exchange/sent_bytes"):
         lines.append(f"  gradients sent: {_size(sent)}, {sent / summary['exchange/float_bytes']:.3f}x those in float")
     for family, title in (("footprint", "needed when packed"), ("memory", "measured")):

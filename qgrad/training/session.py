@@ -1,6 +1,7 @@
 """The steps that a method is made of."""
 
 import itertools
+import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,14 +15,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from qgrad.codecs import Codec
+from qgrad.common.files import replacing
 from qgrad.common.readback import read_together
+from qgrad.costs import count_costs
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import save_packed
 from qgrad.nn import Policy, Quantizer, coverage, quantize_model, set_policy
 from qgrad.nn.conversion.signatures import signatures
 from qgrad.nn.quantizers.calibration import calibrate_sites, find_sites, observed
 from qgrad.nn.quantizers.families import families_of
-from qgrad.tasks.batches import Inputs, call
+from qgrad.tasks.batches import Inputs, call, first_batch, moved
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
@@ -188,6 +191,21 @@ class Session:
         if settings.export_integers and not ranks.index():
             export_integers(self.model, self.folder / "integers.npz", self._optimizer)
         self._note(*written)
+        self._count_costs()
+
+    def _count_costs(self) -> None:
+        """Last of all, so that its pass can change nothing that the run keeps."""
+        trainer = self._trainer
+        try:
+            with aside(trainer.device, trainer.seed):
+                costs = count_costs(self.model, moved(first_batch(self.data.val)[0], trainer.device), self._optimizer)
+        except Exception as error:  # a model may do anything with a batch of another size
+            warnings.warn(f"The run has no cost/ figures, since a pass of two examples failed: {error!r}", stacklevel=1)
+            return
+        trainer.keep(costs.summary())
+        if not ranks.index():
+            with replacing(self.folder / "costs.jsonl") as draft:
+                draft.write_text("".join(json.dumps(row) + "\n" for row in costs.by_layer()), encoding="utf-8")
 
     def _score(self, model: nn.Module, prefix: str) -> dict[str, Any]:
         scores = {

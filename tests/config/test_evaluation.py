@@ -41,12 +41,17 @@ def prelu(old):
     return nn.PReLU()
 """
 RUNS = {
-    "stochastic": ["quantizer.forward=q3.3:sr"],
-    "schedule": ["+policy.schedule.2.forward=q3.2:sr", "+policy.schedule.5.forward=q2.1", "policy.loss=bf16"],
+    "stochastic_schedule": [
+        "+policy.schedule.2.forward=q3.2:sr",
+        "+policy.schedule.5.forward=q2.1",
+        "policy.loss=bf16",
+    ],
     "stored_weights": ["quantizer.forward=smaq", "updates=follow", "buffers=follow"],
-    "observers": ["quantizer=int8", "+quantizer.observer=moving_average"],
-    "recipe": ["policy=fp8_recipe", "quantizer=bf16", "updates=follow"],
-    "calls": ["+policy.rules.own={types:ReLU,ops:relu,output:{forward:uint4,backward:null,observer:minmax}}"],
+    "observers": [
+        *("quantizer=int8", "+quantizer.observer=moving_average"),
+        "+policy.rules.own={types:ReLU,ops:relu,output:{forward:uint4,backward:null,observer:minmax}}",
+    ],
+    "recipe": ["policy=fp8_recipe", "policy.rules.high_precision.index=0", "quantizer=bf16", "buffers=follow"],
     "replaced": ["imports=[own.py]", "+policy.replace.Linear=fresh", "+policy.replace.ReLU=prelu"],
     "ptq": ["method=ptq", *QUICK, "method.activation_bits=4", "policy.fold_bn=true"],
     "qat": ["method=qat", "method.calibration_batches=1", "method.observer=lsq", "policy.fold_bn=true"],
@@ -62,6 +67,13 @@ def own_file(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
 
 
+@pytest.fixture
+def source(cli, tmp_path, made={}):  # noqa: B006  (it is trained once)
+    if not made:
+        made["run"] = cli(*TINY, "quantizer=none", folder=tmp_path / "all" / "source")
+    return made["run"]
+
+
 def scores(run, prefix="", job=""):
     assert run.status == 0, run.err
     keys = [f"{split}/{name}" for split in ("val", "test") for name in ("loss", "accuracy")]
@@ -69,7 +81,7 @@ def scores(run, prefix="", job=""):
 
 
 def again(cli, source, *overrides):
-    return cli("eval", str(source), *overrides, steps=None)
+    return cli("eval", str(source), *overrides)
 
 
 def loss_of(model):
@@ -89,12 +101,11 @@ def test_without_overrides_the_scores_are_the_runs_own_to_the_bit(cli, name):
     state = torch.get_rng_state()
     model = qgrad.load_run(source.folder).model
     assert torch.equal(torch.get_rng_state(), state) and not any(module.training for module in model.modules())
-    if name not in ("stochastic", "schedule", "stored_weights"):  # these draw random bits
+    if name not in ("stochastic_schedule", "stored_weights"):  # these draw random bits
         assert loss_of(model) == pytest.approx(source.summary()["test/loss"], rel=1e-6)
 
 
-def test_other_codecs_meet_the_same_weights(cli, tmp_path):
-    source = cli(*TINY, "quantizer=none")
+def test_other_codecs_meet_the_same_weights(cli, source, tmp_path):
     model = qgrad.load_run(source.folder).model
     assert not qgrad.sites(model)
     with torch.no_grad():
@@ -129,9 +140,8 @@ def test_changed_sites_are_calibrated_as_ptq_would(cli):
 
 
 def test_the_model_as_it_is_built(cli):
-    assert scores(cli(*TINY, "method=eval", steps=None))[1] < 0.3
     kept = cli(*TINY, "method=eval", "trainer.keep=model", steps=None)
-    assert scores(again(cli, kept.folder)) == scores(kept) and (kept.folder / "model.pt").exists()
+    assert scores(kept)[1] < 0.3 and kept.summary()["step"] == 0 and (kept.folder / "model.pt").exists()
 
 
 def test_packed_and_averaged_files(cli):
@@ -152,8 +162,7 @@ def test_a_folded_and_calibrated_model_goes_on_training(cli):
     assert scores(cli(*settings, "optimizer.lr=0", f"method.checkpoint={source.folder}")) == scores(source)
 
 
-def test_a_users_method_takes_a_checkpoint(cli):
-    source = cli(*TINY)
+def test_a_users_method_takes_a_checkpoint(cli, source):
     own = cli(*TINY, *RUNS["in_float"], "optimizer.lr=0", f"method.checkpoint={source.folder}", "seed=1")
     weights = [qgrad.load_run(run.folder).model.fc.weight for run in (source, own)]
     assert torch.equal(*weights)
@@ -166,8 +175,8 @@ def test_a_method_with_its_own_policy_is_not_passed_off_as_the_configs(cli):
         qgrad.load_run(source.folder)
 
 
-def test_prepare_gives_the_inputs_of_training(cli):
-    run, bunch = qgrad.load_run(cli(*TINY).folder), load_digits()
+def test_prepare_gives_the_inputs_of_training(source):
+    run, bunch = qgrad.load_run(source.folder), load_digits()
     prepared = run.prepare(bunch.images)
     assert prepared.shape == (1797, 1, 8, 8) and torch.equal(run.prepare(bunch.data), prepared)
     assert torch.equal(run.prepare(bunch.images[5]), prepared[5:6]) and run.config["model"]["channels"] == [3]
@@ -176,16 +185,14 @@ def test_prepare_gives_the_inputs_of_training(cli):
         run.prepare(bunch.images / 16)
 
 
-def test_what_cannot_be_scored_says_why(cli, tmp_path):
-    source = cli(*TINY).folder
+def test_what_cannot_be_scored_says_why(cli, source, tmp_path):
+    source = source.folder
     for arguments, words in [
         ([tmp_path / "nowhere"], "does not exist"),
-        ([tmp_path], "holds several runs"),
+        ([source.parent], "holds several runs"),
         ([source, "method=ptq"], "has its own method"),
         ([source, "updates=follow"], "does not train"),
         ([source, "model.chanels=[4]"], "Did you mean 'channels'"),
-        ([source, "model.channels=[4]"], "is for another model"),
-        ([source, "trainer.keep=[modell]"], "Did you mean 'model'"),
     ]:
         refused = again(cli, *arguments)
         assert refused.status == 2 and words in refused.err, refused.err

@@ -1,13 +1,18 @@
 """Sweeps in this process and through Hydra's plug-ins."""
 
+import itertools
 import json
 import os
+import shutil
 import signal
 import sqlite3
 
 import pytest
 
 from qgrad.cli import main
+from qgrad.config.sweep import scratch_folder
+from qgrad.config.sweeps.agent import as_overrides
+from qgrad.config.sweeps.job_folders import folder_for
 from qgrad.training.learner import Learner
 
 SMALL = ("model=mlp", "model.hidden=[16]")
@@ -68,12 +73,50 @@ def test_an_interrupted_sweep_goes_on(cli, monkeypatch):
     assert [again.repeatable(job) for job in "012"] == [whole.repeatable(job) for job in "012"]
 
 
-def test_another_sweep_on_the_folder_changes_nothing(cli):
-    first = cli("-m", *SMALL, "seed=0,1")
-    before = {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()}
-    second = cli("-m", *SMALL, "seed=2,3", folder=first.folder)
-    assert second.status == 1 and "seed is 0 there and 2 here" in second.out
-    assert {path: path.read_bytes() for path in first.folder.rglob("*") if path.is_file()} == before
+def test_any_key_of_a_grid_can_grow_and_only_the_new_jobs_run(cli):
+    first = cli("-m", *SMALL, "seed=0,1", "quantizer.forward.frac_bits=8")
+    before = {path: path.read_bytes() for path in first.folder.glob("*/[!.]*")}
+    grown = cli("-m", *SMALL, "seed=0,1", "quantizer.forward.frac_bits=4,8", folder=first.folder)
+    assert grown.status == 0 and grown.out.count("skipped") == 2
+    assert {path: path.read_bytes() for path in before} == before
+    assert [row[:2] for row in table(grown)] == [["0", "2"], ["1", "0"], ["2", "3"], ["3", "1"]]
+    names = [json.loads((first.folder / job / "run.json").read_text())["name"] for job in "23"]
+    assert ["seed=0,quantizer.forward.frac_bits=4" in names[0], "seed=1" in names[1]] == [True, True]
+    assert sorted(path.name for path in first.folder.glob("[!.]*")) == [*"0123", "multirun.yaml"]
+
+
+def test_jobs_that_choose_in_any_order_never_share_a_folder(tmp_path):
+    for number, width in enumerate((8, 16)):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/config.yaml").write_text(f"width: {width}")
+    for order in itertools.permutations(enumerate((4, 8, 8, 16))):
+        scratch_folder(tmp_path).mkdir()
+        chosen = {job: folder_for({"width": width}, tmp_path, job).name for job, width in order}
+        assert len(set(chosen.values())) == 4 and chosen[3] == "1" and "0" in (chosen[1], chosen[2])
+        assert folder_for({"width": 4}, tmp_path, 0).name == chosen[0]  # requeued
+        shutil.rmtree(scratch_folder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("given", "overrides"),
+    [
+        ("--optimizer.lr=1e-05", ["optimizer.lr=1e-05"]),
+        ("--experiment=quickstart", ["experiment=quickstart"]),
+        ("--quantizer.forward=e4m3@tensor:sr", ["quantizer.forward=e4m3@tensor:sr"]),
+        ("--saved=None", ["saved=null"]),
+        ("--imports=['a b.py', 'c.py']", ['imports=["a b.py",c.py]']),
+        ("--imports=[a.py]", ["imports=[a.py]"]),
+        ("--data.path=a,b (1).csv", ['data.path="a,b (1).csv"']),
+        (
+            "--policy={'fold_bn': True, '+rules': {'a': {'index': 0}}}",
+            ["policy.fold_bn=True", "+policy.rules.a.index=0"],
+        ),
+        ("--config-dir=conf", ["--config-dir=conf"]),
+        ("--multirun", ["--multirun"]),
+    ],
+)
+def test_the_arguments_of_wandbs_agent(given, overrides):
+    assert as_overrides([given]) == overrides
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])

@@ -11,6 +11,7 @@ from torch import nn
 
 import qgrad
 from qgrad.analysis import aggregate, load_history, load_runs, load_sites
+from qgrad.tasks.datasets.images import digits
 
 RUNS = STORED / "runs"
 
@@ -83,6 +84,15 @@ def test_a_runs_model_is_the_start_of_another(cli, old_run):
     run = cli(*SMALL, "method=ptq", f"method.checkpoint={source}")
     assert run.status == 0, run.err
     assert torch.equal(weights(run.folder / "model_float.pt"), weights(source / "model.pt"))
+
+
+@pytest.mark.parametrize("name", ["finished", "packed_unbroken", "qat_unbroken"])
+def test_a_runs_model_loads_as_it_was_scored(name):
+    run, (inputs, targets) = qgrad.load_run(RUNS / name), digits(limit=128).test.tensors
+    with torch.no_grad():
+        loss = nn.functional.cross_entropy(torch.cat([run.model(x) for x in inputs.split(32)]), targets).item()
+    assert loss == pytest.approx(json.loads((RUNS / name / "summary.json").read_text())["test/loss"], rel=2e-4)
+    assert run.prepare(torch.zeros(8, 8)).unique().item() == inputs.min().item()
 
 
 def test_a_runs_config_runs_again(cli, old_run):

@@ -75,6 +75,9 @@ def run_on_each_rank():
     statuses["first try"], Learner.step = statuses["cut"], step
     run("cut", *EXCHANGING)
     run("qat", "method=qat", "method.observer=lsq", "trainer.max_steps=3")
+    statuses["eval"] = main(["eval", "whole", "hydra.run.dir=eval"])
+    for seeds in ("1", "0,1"):
+        statuses["grown"] = main(["-m", *PLAIN, f"seed={seeds}", "logger=none", "hydra.sweep.dir=grown"])
     run("smaq", "exchange.codec=smaq")
     run("diverged", "quantizer=none", "optimizer.lr=1e30", "exchange.codec=q4.4")
     Path(f"statuses{distributed.get_rank()}.json").write_text(json.dumps(statuses))
@@ -94,6 +97,7 @@ def runs(tmp_path_factory):
 class TestTwoRanks:
     def test_they_agree_on_each_outcome(self, runs):
         expected = {"plain": 0, "whole": 0, "first try": 130, "cut": 0, "qat": 0, "smaq": 2, "diverged": 0}
+        expected |= {"eval": 0, "grown": 0}
         assert read(runs, "statuses0.json") == read(runs, "statuses1.json") == expected
         assert read(runs / "diverged")["status"] == "diverged"
 
@@ -102,6 +106,13 @@ class TestTwoRanks:
         torch.testing.assert_close(weights(runs / "plain"), weights(alone.folder))
         for key in ("train/loss", "val/loss", "val/accuracy", "test/loss", "compression/orig_size", "step"):
             assert together[key] == pytest.approx(alone.summary()[key], rel=1e-5), key
+
+    def test_they_score_their_run_again_to_the_bit(self, runs):
+        assert all(read(runs / "eval")[key] == read(runs / "whole")[key] for key in ("val/loss", "test/loss"))
+
+    def test_their_sweep_grows(self, runs):
+        assert [path.parent.name for path in sorted(runs.glob("grown/*/run.json"))] == ["0", "1"]
+        assert read(runs / "grown/1") == read(runs / "plain")
 
     def test_a_signal_to_one_stops_both_and_they_go_on_to_the_bit(self, runs):
         assert read(runs / "cut") == read(runs / "whole")

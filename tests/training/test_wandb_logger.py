@@ -57,6 +57,27 @@ def test_quickstart_reaches_its_accuracy_and_wandb_has_the_same_metrics(cli):
     assert run.out.count("wandb sync") == 1
 
 
+def test_a_run_that_wandbs_agent_starts_is_the_one_that_it_awaits(cli, monkeypatch, tmp_path):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+    from wandb.sdk.lib.config_util import save_config_file_from_dict
+
+    chosen = {"model": "mlp", "model.hidden": [4, 4], "trainer.clip_norm": None, "optimizer.nesterov": True}
+    parameters = {key: {"value": value} for key, value in chosen.items()}
+    save_config_file_from_dict(str(path := tmp_path / "sweep/config.yaml"), parameters)
+    for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "awaited", "SWEEP_PARAM_PATH": str(path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    wandb.teardown()  # it reads the environment once
+    try:
+        run = cli(*create_sweep_command_args({"args": parameters})["args"], logger="wandb")
+    finally:
+        wandb.teardown()
+    (record,) = of_kind(read_offline_run(run.folder), "run")
+    config = values(record.config.update)
+    assert (record.run_id, record.sweep_id) == (json.loads((run.folder / "run.json").read_text())["id"], "sweep1")
+    assert record.run_id == "awaited" and config["model"] == "mlp" and "Ignoring" not in run.err
+    assert config["resolved"]["model"]["hidden"] == [4, 4] and config["resolved"]["optimizer"]["nesterov"] is True
+
+
 def test_a_sweep_is_one_group_of_named_runs(cli):
     sweep = cli("-m", "optimizer.lr=0.01,1e30", "quantizer=none", logger="wandb")
     jobs = [read_offline_run(sweep.folder / job) for job in "01"]

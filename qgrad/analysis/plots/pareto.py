@@ -16,6 +16,13 @@ from qgrad.analysis.seeds import summarize
 from qgrad.errors import SettingError
 
 _MOST_NAMED = 20
+_AXES = {
+    BITS: "bits per coded value",
+    "cost/macs": "multiply-adds per example",
+    "cost/bops": "bit operations per example",
+    "cost/macs_training": "multiply-adds per training example",
+    "cost/bops_training": "bit operations per training example",
+}
 
 
 def plot_pareto(
@@ -33,7 +40,7 @@ def plot_pareto(
     Args:
         runs: From `load_runs`.
         y: A val/ or test/ score; by default val/accuracy, or val/loss where there is no other.
-        x: The cost, such as footprint/weights_bytes; by default the bits per coded value.
+        x: The cost, such as cost/bops or footprint/weights_bytes; by default the bits per coded value.
         by, over: As for `aggregate`.
         ax: Draw here, not in a new figure.
     """
@@ -49,6 +56,8 @@ def draw_pareto(
         raise SettingError("No run has finished, so there is no score to plot.")
     y = y or main_score(runs)
     judge = y.replace("test/", "val/")
+    if x.startswith("cost/") and x in _AXES and x not in runs:
+        raise SettingError(f"x: These runs are from a release without {x}. `qgrad eval DIR` gives a run that has it.")
     for argument, names in (("y", [y, judge]), ("x", [x])):
         check_columns(argument, names, runs.select_dtypes("number"))
     if "val/" not in judge:
@@ -80,7 +89,7 @@ def draw_pareto(
         entries.append((Line2D([], [], **_point("0.7", ".", False)), f"{others} more configs"))
     if hidden := len(table.index.difference(shown.index).difference(named)):
         entries.append((Line2D([], [], linestyle=""), f"not shown: {hidden} without a score or a cost"))
-    style(axes, "bits per coded value" if x == BITS else x, y)
+    style(axes, _AXES.get(x, x), y)
     for which, key, spread in (("x", x, 2.5), ("y", y, 20)):
         low, high = shown[key].min(), shown[key].max()
         if 0 < spread * low < high and (which == "x" or lower_is_better(y)):

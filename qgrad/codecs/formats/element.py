@@ -149,6 +149,10 @@ class KernelCodec(Codec):
         _, scale, zero_point, code = self.element().section_bits(1, 1)
         return code + (scale + zero_point) / self.scale if isinstance(self.scale, int) else code
 
+    @property
+    def bits_per_code(self) -> float:
+        return self.element().section_bits(1, 1)[3]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ElementCodec(RoundingCodec, KernelCodec):

@@ -98,6 +98,7 @@ def _as_the_inner_codec(name: str) -> property:
 
 for _name in (
     *("idempotent", "keeps_sign", "bits_per_value", "can_pack", "may_draw_random_bits", "has_fixed_range"),
+    "bits_per_code",
     *("overflows_to_infinity", "significant_bits", "tells_clipped", "has_spacing", "is_differentiable"),
     "has_integer_codes",
 ):

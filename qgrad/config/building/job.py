@@ -96,7 +96,9 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         ranks.say(f"Starting from the weights in {start.file.path}{remark}.")
         precision = precision.without_replacing() if start.is_replaced else precision
     sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)
-    lr, make_scheduler = float(optimizer.param_groups[0].get("lr") or 0), functools.partial(_build_scheduler, config)
+    has_rates = any(group.get("lr") is not None for group in (config["updates"].get("groups") or {}).values())
+    usual = optimizer.defaults if has_rates else optimizer.param_groups[0]
+    lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
     with warnings.catch_warnings(action="ignore"):
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from qgrad.config.building.precision import patterns_of
 from qgrad.config.building.slots import Slots
 from qgrad.config.resolve import build_choice, check_keys
-from qgrad.errors import SettingError, choices, within
+from qgrad.errors import SettingError, check_flag, check_number, choices, within
 from qgrad.metrics.site import parameter_sites
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.selection import check_type_name, has_type, layers_of
@@ -22,6 +22,8 @@ Config = Mapping[str, Any]
 
 _FLOAT = {"weights": None, "grads": None, "accumulator": None, "buffers": None}
 _FLAGS = ("packed", "fused", "use_coded_buffers")
+_RATES = ("lr", "weight_decay")
+_TRAINING = ("frozen", *_RATES)
 
 
 class OptimizerMaker:
@@ -37,7 +39,9 @@ class OptimizerMaker:
             raise SettingError("updates.groups must map names to groups, as in +updates.groups.biases.match='*.bias'.")
         self._groups = {}
         for name, group in groups.items():
-            check_keys(group, ["match", "types", *SETTINGS], f"updates.groups.{name}")
+            check_keys(group, ["match", "types", *SETTINGS, *_TRAINING], f"updates.groups.{name}")
+            with within(f"updates.groups.{name}"):
+                _check_training(group)
             self._groups[name] = group, self._read(f"updates.groups.{name}", group)
 
     def _read(self, setting: str, node: Config) -> dict[str, Any]:
@@ -75,25 +79,63 @@ class OptimizerMaker:
             raise SettingError("model: It has no parameters to train.")
         scales = {id(p) for quantizer in quantizers_of(model) for p in quantizer.parameters()}
         groups = [_take(left, [name for name, parameter in left.items() if id(parameter) in scales], _FLOAT)]
-        for name, (selectors, settings) in () if in_float else self._groups.items():
+        passed: set[str] = set()
+        same = set() if in_float else self._coded_as_read(model)
+        for name, (node, settings) in self._groups.items():
             with within(f"updates.groups.{name}"):
-                groups.append(_take(left, _select(model, left, selectors), _for_model(settings, model)))
-        if not in_float and self._slots.words_used.get("updates.weights") == "forward":
-            # Blocks over the flat tensor would be a second grid beside the one that the layer reads.
-            same = {
-                id(p)
-                for p, site, _ in parameter_sites(model)
-                if site.forward == self._settings["weights"] and site.forward and site.forward.grouping
-            }
-            groups.append(
-                _take(left, [name for name, parameter in left.items() if id(parameter) in same], {"weights": model})
-            )
+                names = _select(model, [x for x in left if x not in passed], node, is_strict=not in_float)
+            rates = {key: float(node[key]) for key in _RATES if node.get(key) is not None}
+            for parameter in (left[each] for each in names if node.get("frozen")):
+                parameter.requires_grad_(False)
+            if in_float and not rates:  # it has only had its pick, and they stay among the others
+                passed.update(names)
+                continue
+            settings = {} if in_float else _for_model(settings, model)
+            if "weights" not in settings and node.keys() & _TRAINING:  # a rate must not change how they are stored
+                groups.append(
+                    _take(left, [x for x in names if id(left[x]) in same], settings | rates | {"weights": model})
+                )
+            groups.append(_take(left, [each for each in names if each in left], settings | rates))
+        groups.append(_take(left, [name for name in left if id(left[name]) in same], {"weights": model}))
         groups = [group for group in (_take(left, list(left), {}), *groups) if group["params"]]
+        if not any(p.requires_grad for p in model.parameters()) and any(
+            n.get("frozen") for n, _ in self._groups.values()
+        ):
+            raise SettingError("updates.groups freezes every parameter. To score without training, use method=eval.")
+        own_rates = {id(p): group["lr"] for group in groups if "lr" in group for _, p in group["params"]}
         optimizer = build_choice(self._config, "optimizer", params=groups)
-        for group in optimizer.param_groups if lr is not None else ():
-            group["lr"] = lr
+        self._check_takes_rates(optimizer)
+        usual = optimizer.defaults.get("lr")
+        for group in optimizer.param_groups if lr is not None else ():  # a group's own keeps its ratio to the usual one
+            own = next((own_rates.get(id(p)) for p in group["params"]), None)
+            group["lr"] = lr if own is None else own * lr / usual if usual else own
         settings = {} if in_float else _for_model(self._settings, model)
         return quantize_optimizer(optimizer, **settings, seed=self._config["seed"])
+
+    def _coded_as_read(self, model: nn.Module) -> set[int]:
+        """The parameters for which blocks over the flat tensor would be a second grid beside their layer's."""
+        if self._slots.words_used.get("updates.weights") != "forward":
+            return set()
+        sites = parameter_sites(model)
+        return {
+            id(p)
+            for p, site, _ in sites
+            if site.forward == self._settings["weights"] and site.forward and site.forward.grouping
+        }
+
+    def _check_takes_rates(self, optimizer: Optimizer) -> None:
+        for name, (node, _) in self._groups.items():
+            for key in (key for key in _RATES if node.get(key) is not None and key not in optimizer.defaults):
+                raise SettingError(f"updates.groups.{name}.{key}: {type(optimizer).__name__} has no such setting.")
+
+
+def _check_training(group: Config) -> None:
+    check_flag("frozen", group.get("frozen", False))
+    for key in (key for key in _RATES if group.get(key) is not None):
+        check_number(key, group[key])
+    idle = [key for key in (*_RATES, *SETTINGS) if key != "weights" and group.get(key) is not None]
+    if idle and group.get("frozen"):
+        raise SettingError(f"It is frozen, so its {idle[0]} would do nothing.")
 
 
 def _for_model(settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
@@ -106,21 +148,24 @@ def _take(left: dict[str, Tensor], names: list[str], settings: dict[str, Any]) -
     return {"params": [(name, left.pop(name)) for name in names], **settings}
 
 
-def _select(model: nn.Module, left: dict[str, Tensor], selectors: Config) -> list[str]:
-    """The parameters whose names match, in layers of the types; earlier groups have had their pick."""
+def _select(model: nn.Module, left: list[str], selectors: Config, is_strict: bool) -> list[str]:
+    """The parameters whose names match, in layers of the types; earlier groups have had their pick.
+
+    Only the quantized model is sure to have what a group names, since a policy may replace and fold.
+    """
     if selectors.get("match") is None and selectors.get("types") is None:
         raise SettingError("It needs match (patterns for parameter names) or types (of layers).")
     patterns = list(map(str, patterns_of("match", "*" if selectors.get("match") is None else selectors["match"])))
     kinds = list(map(str, patterns_of("types", selectors.get("types") or "Module")))
-    for pattern in patterns:
+    for pattern in patterns if is_strict else ():
         if not any(fnmatchcase(name, pattern) for name in left):
             raise SettingError(f"match='{pattern}' matches no parameter that is left. {choices(pattern, left)}")
-    for kind in kinds:
+    for kind in kinds if is_strict else ():
         check_type_name(kind, layers_of(model))
     names = [name for name in left if any(fnmatchcase(name, pattern) for pattern in patterns)]
     names = [
         name for name in names if any(has_type(model.get_submodule(name.rpartition(".")[0]), kind) for kind in kinds)
     ]
-    if not names:
+    if not names and is_strict:
         raise SettingError(f"No parameter that is left belongs to a layer of the types {', '.join(kinds)}.")
     return names

@@ -27,7 +27,7 @@ from qgrad.nn.calls.operations import (
 )
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.straight_through import Axes
-from qgrad.nn.quantizers.watchers import CallWatcher, unwatched, watchers
+from qgrad.nn.quantizers.watchers import CallWatcher, rerouted, watchers
 
 CALLS = "calls"
 """The key of a layer's `quantizers` that holds its `LayerCalls`."""
@@ -126,7 +126,7 @@ class Scope(CallWatcher):
         name = "" if self.depth else known_name(function)
         if name in ATTENTION and "attention" in rules:
             own = attention.scaled_dot_product if name == ATTENTION[0] else attention.multi_head
-            return unwatched(own, self._coders(self._count("attention")), *args, **kwargs)
+            return rerouted(own, self._coders(self._count("attention")), *args, **kwargs)
         if name in CASTS and args and isinstance(args[0], Tensor) and is_a_parameter(args[0], self.stand_ins):
             result = function(*args, **kwargs)
             self.stand_ins += [result] if isinstance(result, Tensor) else []
@@ -139,7 +139,7 @@ class Scope(CallWatcher):
         is_attended = is_written_out and self._follow_attention(call)
         if operation in rules and call.operands:
             return self._code_call(call, self._count(call.operation))
-        return unwatched(call.run) if is_attended else call.run()
+        return rerouted(call.run) if is_attended else call.run()
 
     def _count(self, operation: str) -> str:
         """The name of the call that begins, such as add0."""
@@ -231,11 +231,11 @@ class Scope(CallWatcher):
             call.replace(call.operands[0], call.operands[0].tensor.clone())
         template = self.calls.templates.get(f"{operation}.matmuls")
         if template is None:
-            result = unwatched(call.run)
+            result = rerouted(call.run)
         else:
             self._note_fired(operation)
             matmuls = self.calls.site(f"{name}.matmuls", template, call.operands[0].tensor.device)
-            result = unwatched(_multiply, call, matmuls, has_weight)
+            result = rerouted(_multiply, call, matmuls, has_weight)
         values = result[0] if isinstance(result, tuple) else result  # beside a pool's indices
         if isinstance(values, Tensor) and values.is_floating_point():
             values = self._code(name, operation, "output", values, call.axes_of(values))

@@ -28,7 +28,7 @@ from qgrad.nn.quantizers.watchers import CallWatcher
 from qgrad.nn.rules.selection import layers_of
 
 # Their results hold only values of their first argument, and zeros.
-_KEEP_THE_GRID = {
+KEEP_THE_GRID = {
     *(
         "view",
         "view_as",
@@ -168,7 +168,7 @@ class _Survey(CallWatcher):
     def _note(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
         operation = BY_FUNCTION_NAME.get(name)
         source = args[1] if name in ("embedding", "copy_") and len(args) > 1 else args[0] if args else None
-        if name in _KEEP_THE_GRID or name in ("embedding", "copy_") or operation in ("relu", "max_pool", "cat"):
+        if name in KEEP_THE_GRID or name in ("embedding", "copy_") or operation in ("relu", "max_pool", "cat"):
             for x in result if isinstance(result, tuple) else [result]:
                 if isinstance(x, Tensor) and self._is_coded(source):
                     self.coded[id(x)] = x

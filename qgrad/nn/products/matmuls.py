@@ -16,7 +16,7 @@ from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
 from qgrad.nn.products.operands import MatmulSite, OperandSite
 from qgrad.nn.products.recipes import OPERANDS, Matmuls
 from qgrad.nn.quantizers.ranges import histories_of
-from qgrad.nn.quantizers.watchers import unwatched
+from qgrad.nn.quantizers.watchers import unwatched, watchers
 
 MATMULS = "matmuls"
 """The key of a layer's `quantizers` that holds its `LayerMatmuls`."""
@@ -112,6 +112,9 @@ class LayerMatmuls(nn.Module):
         device = x.device.type
         follows_autocast = x.dtype is not torch.float64 and _is_autocasting(device)
         y = unwatched(_ThreeMatmuls.apply, x, weight, bias, self, layout, is_parameter)
+        for watcher in watchers():
+            summed = weight.shape[1:].numel() if isinstance(layout, Patches) else x.shape[-1]
+            unwatched(watcher.saw_matmuls, self, x, weight, y, summed)
         return y.to(torch.get_autocast_dtype(device) if follows_autocast else x.dtype)
 
     def _note_first_run(self) -> None:

@@ -40,13 +40,19 @@ class FolderTaken(SettingError):
     """The folder belongs to another run, or another process is at work in it."""
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether `folder` holds a run, other than one that failed before there was anything to lose."""
+    if not (folder / "config.yaml").exists():
+        return False
+    summary = _read(folder / "summary.json") if (folder / "summary.json").exists() else {}
+    return summary.get("status") != "failed" or bool(summary.get("step") or checkpoints_in(folder))
+
+
 def final_summary(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The summary, if the run in `folder` has come to its end. Raises if the folder is another config's."""
-    if not (folder / "config.yaml").exists():
+    if not has_begun(folder):
         return None
     summary = _read(folder / "summary.json") if (folder / "summary.json").exists() else {}
-    if summary.get("status") == "failed" and not summary.get("step") and not checkpoints_in(folder):
-        return None  # it never began, so there is nothing to lose
     if changes := _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
         raise FolderTaken(
             f"{folder} holds a run with another config, and is left as it is: {changes}. Choose another "
@@ -149,7 +155,8 @@ def run_id(folder: Path, config: Mapping[str, Any]) -> str:
     """The id of the run that has begun in `folder` with this config, or a new one."""
     if (folder / "run.json").exists() and not _differences(_read(folder / "config.yaml"), config, INCIDENTAL):
         return _read(folder / "run.json")["id"]
-    return secrets.token_hex(6)
+    # W&B's sweep agent awaits its run under an id of its own choice.
+    return (os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")) or secrets.token_hex(6)
 
 
 def _check_source(source: Path, config: Mapping[str, Any]) -> None:

@@ -53,15 +53,17 @@ class WandbLogger(Logger):
         def start(resolved: Any) -> Any:
             offline = resolved in ("offline", "dryrun", "disabled")
             settings = _OFFLINE if offline else _online_settings(timeout)
+            config, has_agent = with_order(run.config), bool(os.environ.get("WANDB_SWEEP_ID"))
             return wandb.init(
-                id=run.id,
+                id=None if has_agent else run.id,  # the agent names the run and the project
                 resume=None if offline else "allow",
-                project=project or os.environ.get("WANDB_PROJECT") or "qgrad",
+                project=project or (None if has_agent else os.environ.get("WANDB_PROJECT") or "qgrad"),
                 entity=entity,
                 name=name or run.name,
                 group=group or os.environ.get("WANDB_RUN_GROUP") or run.group,
                 tags=tags,
-                config=with_order(run.config),
+                # W&B lays the agent's own keys over ours: quantizer=fp8 would hide that section.
+                config=config | {"resolved": config} if has_agent else config,
                 dir=run.folder,
                 mode=resolved,
                 reinit="create_new",  # by default a sweep's next job would get the previous job's run

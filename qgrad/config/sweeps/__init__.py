@@ -1,0 +1,1 @@
+"""Sweeps that come to a folder again, or from outside: each job's folder, and W&B's agent."""

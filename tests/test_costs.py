@@ -1,0 +1,129 @@
+"""The `cost/` figures against counts by hand, and against torch's own counter."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import qgrad
+from qgrad import Policy, Quantizer, Rule, count_costs, quantize_model
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def totals(model, x, optimizer=None):
+    return tuple(count_costs(model, x, optimizer).summary().values())
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(2, 4, 3, groups=2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 5))
+
+
+CONV, LINEAR, IMAGES = 4 * 4 * 4 * 9, 16 * 5, torch.ones(3, 2, 6, 6)
+
+
+def test_an_operand_has_the_bits_of_whatever_coded_it_last():
+    rule = Rule(weight="int4@2", output=Quantizer("uint8", "e3m2"))
+    model = quantize_model(convolutional(), Policy(default=rule)).train()
+    costs = count_costs(model, IMAGES)
+    assert costs.layers["0"] == {
+        "macs": CONV,
+        "bops": CONV * 32 * 4,
+        "macs_training": 3 * CONV,
+        "bops_training": CONV * (32 * 4 + 6 * 4 + 6 * 32),
+    }
+    assert list(costs.layers["4"].values()) == [LINEAR, LINEAR * 8 * 4, 3 * LINEAR, LINEAR * (8 * 4 + 6 * 4 + 6 * 8)]
+    assert costs.summary()["cost/macs"] == CONV + LINEAR and "total" in str(costs)
+    assert all(module.training for module in model.modules())
+
+
+def test_a_float_operation_in_between_undoes_the_coding():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), Calls(lambda x: x.add_(1)), nn.Linear(2, 2))
+    quantize_model(model, Rule(types="Linear", output="int8"))
+    assert totals(model, torch.ones(1, 2))[1] == 3 * 4 * 32 * 32
+
+
+def test_recipes_stored_weights_and_dtypes():
+    macs = CONV + LINEAR
+    model = quantize_model(convolutional(), Policy(default=Rule(matmuls="mxfp4")))
+    state = torch.get_rng_state()
+    assert totals(model, IMAGES) == (macs, macs * 16, 3 * macs, 3 * macs * 16)
+    assert torch.equal(state, torch.get_rng_state())
+    model = convolutional().bfloat16()
+    optimizer = qgrad.quantize_optimizer(torch.optim.SGD(model.parameters()), weights="q2.3")
+    assert totals(model, IMAGES.bfloat16(), optimizer)[1] == macs * 16 * 5
+
+
+@pytest.mark.parametrize(
+    ("rule", "projections", "products"),
+    [
+        (None, 32 * 32, 2 * 32 * 32),
+        (Rule(match="*", weight="int4"), 32 * 4, 2 * 32 * 32),
+        (Rule(types=["MultiheadAttention", "Linear"], matmuls="mxfp8"), 8 * 8, 2 * 32 * 32),
+        (Rule(match="attention", attention={"query": "int8", "key": "int4", "value": "int2"}), 1024, 8 * 4 + 32 * 2),
+        (Rule(match="attention", attention={"probs": "int8", "value": "int2"}), 1024, 1024 + 8 * 2),
+    ],
+)
+def test_attention(rule, projections, products):
+    model = Calls(lambda x: model.attention(x, x, x, need_weights=False)[0])
+    model.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    if rule is not None:
+        quantize_model(model, rule)
+    each_projection, each_product = 5 * 8 * 8, 5 * 5 * 8
+    macs, bops, *_ = totals(model, torch.ones(3, 5, 8))
+    assert (macs, bops) == (
+        4 * each_projection + 2 * each_product,
+        4 * each_projection * projections + each_product * products,
+    )
+
+
+def test_calls_that_a_rule_reaches_count_once():
+    for rule in (Rule(ops="matmul", input="int4"), Rule(ops="matmul", matmuls="mxfp4")):
+        model = quantize_model(nn.Sequential(Calls(lambda x: x @ x.mT)), rule)
+        assert totals(model, torch.ones(2, 3, 7))[:2] == (3 * 3 * 7, 3 * 3 * 7 * 16)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.ConvTranspose1d(4, 6, 3, stride=2, groups=2),
+        nn.Conv1d(4, 3, 2, dilation=2, padding=1),
+        Calls(lambda x: torch.einsum("...ij,...kj->...ik", x, x)),
+        Calls(lambda x: torch.baddbmm(x[..., :4], x, x.mT)),
+        Calls(lambda x: torch.tensordot(x, torch.ones(4, 6, 5))),
+        Calls(lambda x: functional.linear(x, torch.ones(5, 6))),
+    ],
+)
+def test_torch_counts_two_flops_for_each(model):
+    with FlopCounterMode(display=False) as counter:
+        model(x := torch.ones(2, 4, 6))
+    assert totals(model, x)[0] == counter.get_total_flops() / 2 / len(x)
+
+
+def test_recurrent_layers():
+    model = nn.LSTM(6, 3, num_layers=2, bidirectional=True, batch_first=True)
+    assert totals(model, torch.ones(2, 4, 6))[0] == 4 * 2 * 2 * (4 * 3) * (6 + 3)
+    assert totals(nn.GRUCell(6, 3), torch.ones(2, 6))[0] == 3 * 3 * (6 + 3)
+
+
+def test_a_run_has_them_per_layer_and_for_a_search(cli):
+    from qgrad.analysis import load_runs, plot_pareto
+
+    search = ("search=optuna", "objectives=[val/loss,cost/bops]", "hydra.sweeper.direction=[minimize,minimize]")
+    run = cli(*search, "quantizer.forward.frac_bits=4,12", "hydra.sweeper.n_trials=1", "data.limit=64", steps=1)
+    macs = {"conv1": 8 * 8 * 16 * 9, "conv2": 4 * 4 * 32 * 16 * 9, "fc": 2 * 2 * 32 * 10}
+    assert {row["path"]: row["macs"] for row in run.rows("costs", "0")} == macs
+    runs = load_runs(run.folder)
+    bits = 4 + runs["quantizer.forward.frac_bits"].item()
+    bops = bits * (32 * macs["conv1"] + bits * (macs["conv2"] + macs["fc"]))
+    assert (run.summary("0")["cost/macs"], run.summary("0")["cost/bops"]) == (sum(macs.values()), bops)
+    assert f"- {bops}.0" in (run.folder / "optimization_results.yaml").read_text()
+    assert plot_pareto(runs, x="cost/bops").axes[0].get_xlabel() == "bit operations per example"
