@@ -166,9 +166,9 @@ class _Counter(CallWatcher):
 
     def _saw_site(self, site: Quantizer, x: Tensor, coded: Tensor) -> None:
         known = self._of(x)
-        for product in known.products if site.backward_codec is not None else ():
-            if not product.has_coded_gradient:  # the nearest site is the last to code it
-                product.bits["grad"], product.has_coded_gradient = _bits_of(site.backward_codec, x), True  # type: ignore[arg-type]
+        for product in known.products:
+            if site.backward_codec is not None and not product.has_coded_gradient:  # the nearest codes it last
+                product.bits["grad"], product.has_coded_gradient = _bits_of(site.backward_codec, x), True
         bits = known.bits if site.forward_codec is None else _bits_of(site.forward_codec, x)
         self.known[coded] = _Known(bits, known.products)
 
@@ -220,7 +220,8 @@ class _Counter(CallWatcher):
         elif name in _TRANSPOSED:
             self._count(tensors[0].numel() * math.prod(tensors[1].shape[1:]), tensors[0], tensors[1], result)
         elif name in _CONTRACTIONS:  # each summed value is in both operands, and each other in one and the result
-            self._count(math.isqrt(math.prod(x.numel() for x in (*tensors[:2], result))), *tensors[:2], result)  # type: ignore[call-arg]
+            a, b = tensors[:2]
+            self._count(math.isqrt(a.numel() * b.numel() * result.numel()), a, b, result)
         elif name in ("grouped_mm", "_grouped_mm"):
             self._count(result.numel() * tensors[0].shape[-1], tensors[0], tensors[1], result)
         elif name == "bilinear":

@@ -25,7 +25,7 @@ class Data:
         num_classes: The model's outputs per target: classes, tokens of the vocabulary, or numbers to predict.
         classes: The name of each class, if they have names.
         vocabulary: How many different tokens there are, if the inputs are tokens.
-        preprocessing: How a built-in data set has made its inputs from raw ones.
+        preprocessing: How its inputs were made from raw ones. A run keeps it.
     """
 
     train: Dataset[Any]

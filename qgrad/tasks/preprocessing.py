@@ -16,12 +16,24 @@ from qgrad.tasks.batches import Inputs
 from qgrad.tasks.readers.image_files import read_image
 from qgrad.tasks.readers.table import NameIndex
 
+KINDS: dict[str, type["Preprocessing"]] = {}
+
 
 class Preprocessing:
-    """A frozen dataclass of plain values."""
+    """A subclass is a frozen dataclass of values that JSON can hold, with a method `prepare`.
+
+    A list comes back from a run's record as a tuple.
+    """
 
     kind: ClassVar[str]
-    """Its name in a run's record, and in messages."""
+    """Its name in a run's record, and in messages; by default that of its class."""
+
+    def __init_subclass__(cls) -> None:
+        if "kind" not in vars(cls):
+            cls.kind = cls.__name__
+        if cls.kind in KINDS and KINDS[cls.kind].__module__ == __name__:
+            raise SettingError(f"The kind of preprocessing '{cls.kind}' is built in. Choose another.")
+        KINDS[cls.kind] = cls
 
     def prepare(self, raw: Any) -> Inputs:
         """One raw example or several, as a batch of the model's inputs."""
@@ -52,7 +64,7 @@ class Features(Preprocessing):
     def standardized(self, rows: np.ndarray) -> Tensor:
         """In float32."""
         if self.mean is not None:
-            mean, std = (np.reshape(figures, (-1, *[1] * (rows.ndim - 2))) for figures in (self.mean, self.std))
+            mean, std = np.array([self.mean, self.std]).reshape(2, -1, *[1] * (rows.ndim - 2))
             rows = (rows - mean) / std
         return torch.from_numpy(rows.astype(np.float32))
 
@@ -233,6 +245,3 @@ def _numbers(what: str, raw: Any) -> np.ndarray:
     if not np.isfinite(values).all():
         raise SettingError(f"{what}: A value is missing or infinite.")
     return values
-
-
-KINDS: dict[str, type[Preprocessing]] = {cls.kind: cls for cls in (Features, Pixels, Characters, Tokens)}

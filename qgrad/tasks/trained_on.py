@@ -36,7 +36,14 @@ class TrainedOn:
         objective, classes = data.objective, None if data.classes is None else tuple(map(str, data.classes))
         target = (float(objective.mean), float(objective.std)) if isinstance(objective, Regression) else None
         vocabulary = None if data.vocabulary is None else int(data.vocabulary)
-        return cls(data.input_shape, int(data.num_classes), classes, vocabulary, target, data.preprocessing)
+        return cls(
+            data.input_shape,
+            data.num_classes and int(data.num_classes),
+            classes,
+            vocabulary,
+            target,
+            data.preprocessing,
+        )
 
     def check_task(self, has_classes: bool) -> None:
         """Raise if the model predicts numbers and the data has classes, or the reverse."""
@@ -44,8 +51,12 @@ class TrainedOn:
             task = "regression" if has_classes else "classification"
             raise SettingError(f"The model was trained for {task}. Set data.task={task}.")
 
-    def check(self, data: Data) -> None:
-        """Raise unless the targets of `data` mean what the model's outputs do. Any data set gets this check."""
+    def check(self, data: Data, was_told: bool = True) -> None:
+        """Raise unless the targets of `data` mean what the model's outputs do. Any data set gets this check.
+
+        Args:
+            was_told: Whether its constructor has been given this record, or the tokenizer in it.
+        """
         own = TrainedOn.of(data)
         if self.classes is not None and own.classes is not None and own.classes != self.classes:
             if new := [name for name in own.classes if name not in self.classes]:
@@ -59,7 +70,10 @@ class TrainedOn:
                 f"Its targets are standardized by the mean and deviation {own.target}, but the model's by "
                 f"{self.target}. {REFIT}"
             )
-        if self.preprocessing is not None and type(own.preprocessing) is not type(self.preprocessing):
+        is_kept = (
+            type(own.preprocessing) is type(self.preprocessing) if was_told else own.preprocessing == self.preprocessing
+        )
+        if self.preprocessing is not None and not is_kept:
             warnings.warn(
                 f"The model was trained on {self.preprocessing.kind}, whose preprocessing this data set cannot take. "
                 "It uses its own.",

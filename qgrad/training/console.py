@@ -46,6 +46,7 @@ def describe_result(summary: Mapping[str, Any], folder: Path) -> str:
         lines = [f"Diverged at step {summary['step']}: the loss is not finite. The metrics so far are kept."]
     else:
         lines = [f"Finished at step {summary['step']}, epoch {summary['epoch']}."]
+        lines = lines if summary["step"] else ["Finished without training."]
         stages = {"float": "float/", "ptq": "ptq/", "quantized" if "float/val/loss" in summary else "last": ""}
         stages = {name: at for name, at in (stages | {"average": "average/"}).items() if f"{at}val/loss" in summary}
         for name, prefix in stages.items():

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 
@@ -25,24 +26,29 @@ class Start:
         file: Without those weights, which need no longer take up memory.
         weights: Their keys.
         is_replaced: Whether the policy's `replace` has been applied already, to make the weights fit.
-        fits_all: Whether every range in the file is known to be for the model's codecs, whatever the note says.
+        trusts: Which sites take the file's state: those "noted" to be as they were; "all", since the settings are the
+            same; or, where nothing is known of the file, those for which it has "stored" any.
     """
 
     file: ModelFile
     note: ModelNote
     weights: frozenset[str]
     is_replaced: bool
-    fits_all: bool = False
+    trusts: Literal["noted", "all", "stored"] = "noted"
 
     def restore(self, model: nn.Module) -> set[str]:
         """Give each quantizer its stored range, if its codec and observer are as they were. Returns their names."""
         own, sites = model.state_dict(), signatures(model)
         if {key for key in own if not is_of_a_site(key)} != self.weights:  # folded since, so other tensors are coded
             return set()
-        fitting = {name for name in sites if self.fits_all or sites[name] == (self.note.sites or {}).get(name)}
-        for key, value in self.file.state.items():
-            if self.fits_all or any(key[:at] in fitting for at, letter in enumerate(key) if letter == "."):
-                own[key] = value
+        owners = {key: {key[:at] for at, letter in enumerate(key) if letter == "."} for key in self.file.state}
+        fitting = {
+            "noted": {name for name in sites if sites[name] == (self.note.sites or {}).get(name)},
+            "stored": sites.keys() & set().union(*owners.values()),
+            "all": set(sites),
+        }[self.trusts]
+        # With all, also the ranges of sites that no pass has made yet.
+        own |= {key: x for key, x in self.file.state.items() if self.trusts == "all" or owners[key] & fitting}
         # There the layers find which of their weights are coded already.
         vars(own).update(vars(self.file.state) if hasattr(self.file.state, "_metadata") else {})
         try:

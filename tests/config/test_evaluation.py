@@ -135,8 +135,13 @@ def test_changed_sites_are_calibrated_as_ptq_would(cli):
     evaluation = again(cli, source.folder, "method.activation_bits=3")
     assert scores(evaluation) == scores(fewer) != scores(source) and "Calibrating 3 sites" in evaluation.out
     assert "Calibrating" not in again(cli, source.folder, "method.weight_bits=3").out
-    for arguments in ([source.folder, "quantizer=none"], [source.folder / "model_float.pt"]):
-        assert scores(again(cli, *arguments)) == scores(source, "float/")
+    assert scores(again(cli, source.folder, "quantizer=none")) == scores(source, "float/")
+    in_float = qgrad.load_run(source.folder / "model_float.pt").model
+    assert loss_of(in_float) == pytest.approx(source.summary()["float/test/loss"], rel=1e-6)
+
+    bare = shutil.copy(source.folder / "model_float.pt", "weights.pt")  # it has no ranges, and no run around it
+    bits = ("method=eval", "method.weight_bits=8", "method.activation_bits=8", *QUICK)
+    assert scores(cli(*TINY, *bits, f"method.checkpoint={bare}")) == scores(source)
 
 
 def test_the_model_as_it_is_built(cli):

@@ -1,5 +1,6 @@
 """A trained model's preprocessing is kept, and is used for other files."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -7,10 +8,11 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sample_data import overrides, reviews
 
 import qgrad
 from qgrad import SettingError
-from qgrad.tasks import Data
+from qgrad.tasks import Data, Preprocessing
 from qgrad.tasks.datasets.arrays import arrays
 from qgrad.tasks.datasets.image_folder import image_folder
 from qgrad.tasks.datasets.language import text
@@ -90,6 +92,30 @@ def test_any_data_set_must_number_its_classes_as_the_model_does(table):
     for classes, words in [(("up", "down"), "are numbered up, down"), (("down", "flat"), "'flat' is a class")]:
         with pytest.raises(SettingError, match=words):
             TrainedOn.of(data).check(Data(**splits, num_classes=2, classes=classes))
+
+
+def test_a_users_own_preprocessing_is_kept(table, tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Gains(Preprocessing):
+        gains: tuple[float, ...]
+
+    data = dataclasses.replace(table(FRAME), preprocessing=Gains((2.0, 0.1)))
+    trained = stored(data, tmp_path)
+    assert trained.preprocessing == Gains((2.0, 0.1))
+    with pytest.warns(UserWarning, match="It uses its own"):
+        trained.check(dataclasses.replace(data, preprocessing=Gains((3.0,))), was_told=False)
+
+
+def test_a_run_needs_no_tokenizer_but_its_own(cli, bert, tokenizer, tmp_path):
+    words = shutil.copytree(bert, tmp_path / "words")
+    task = ("model=hf", f"model.name={bert}", f"model.tokenizer={words}", "data=labelled_text")
+    source = cli(*task, *overrides("labelled_text", tmp_path), steps=1)
+    shutil.rmtree(words)
+    assert cli("eval", str(source.folder)).summary()["test/loss"] == source.summary()["test/loss"]
+    run = qgrad.load_run(source.folder)
+    inputs = run.prepare([reviews()[0][0], "a"])
+    assert inputs["input_ids"][0].tolist() == tokenizer(reviews()[0][0])["input_ids"]
+    assert run.model(**inputs).logits.shape == (2, len(run.classes))
 
 
 def test_characters_keep_their_tokens(tmp_path):

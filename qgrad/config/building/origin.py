@@ -1,7 +1,7 @@
 """What a job takes over from the run that `method.checkpoint` names: its preprocessing, and its model."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from qgrad.tasks.batches import fingerprint
 from qgrad.tasks.trained_on import REFIT, TrainedOn
 from qgrad.training.methods import Method
 from qgrad.training.records.checkpoints import checkpoints_in, load_checkpoint
+from qgrad.training.records.model_files import OtherModel
 from qgrad.training.records.preprocessing_files import TOKENIZER, load_preprocessing
 from qgrad.training.records.stored_run import StoredRun
 from qgrad.training.start import Start, load_start
@@ -89,16 +90,49 @@ def start_of(config: Config, method: Method, model: nn.Module, policy: Policy) -
         is_same = run is not None and run.config["policy"].get("replace") == config["policy"].get("replace")
         return bool(policy.replace) and is_same and run is not None and run.note_of(file.name).is_quantized
 
-    start = load_start(model, path, policy, method.starts_from_float, not method.trains, was_replaced)
-    if start.note.sites is not None:
-        return start
-    # No record says which quantizers the ranges are for.
+    try:
+        start = load_start(model, path, policy, method.starts_from_float, not method.trains, was_replaced)
+    except OtherModel as error:
+        had = [] if run is None else [*_differing("model", run.config, config), *_differing("data", run.config, config)]
+        raise SettingError(f"{error} That run had {' '.join(had)}." if had else str(error)) from None
     if run is None:
-        return replace(start, fits_all=not method.trains)
-    return replace(start, fits_all=_forward(run.config, start.note.schedule_epoch) == _forward(config, 0))
+        return start if method.trains else replace(start, trusts="stored")
+    note = start.note
+    is_same = _forward(run.config, note.schedule_epoch) == _forward(config, 0)
+    return replace(start, trusts="all") if is_same and note.is_quantized and note.follows_config else start
+
+
+def _differing(group: str, theirs: Config, ours: Config) -> list[str]:
+    if theirs[group].get("kind") != ours[group].get("kind"):
+        return [f"{group}={theirs[group].get('kind')}"]
+    return [f"{group}.{key}={value}" for key, value in theirs[group].items() if ours[group].get(key) != value]
 
 
 def _forward(config: Config, schedule_epoch: int) -> tuple[Any, ...]:
     """The settings that decide a forward pass."""
+    return *as_scored(config, schedule_epoch), [config["method"].get(key) for key in BITS_KEYS]
+
+
+def as_scored(config: Config, schedule_epoch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `quantizer` and the `policy` once the schedule has come so far, without what only training uses."""
     quantizer, policy = after_schedule(config, schedule_epoch)
-    return quantizer, {**policy, "loss": None}, [config["method"].get(key) for key in BITS_KEYS]
+    leaves = list(_leaves(policy := policy | {"loss": None}))
+    has_recipe = any(key == "matmuls" and value for key, value in leaves)
+    if has_recipe and not any(value in ("both", "forward", "backward") for _, value in leaves):
+        quantizer = without_codecs(quantizer)  # only the optimizer or the loss can have used them
+    return quantizer, policy
+
+
+def without_codecs(quantizer: Config) -> dict[str, Any]:
+    """The `quantizer` group of a float model."""
+    rest = {key: value for key, value in quantizer.items() if key != "observer"}
+    return rest | {"forward": None, "backward": None, "estimator": None}
+
+
+def _leaves(node: Any, key: object = "") -> Iterator[tuple[object, Any]]:
+    """Each plain value with its key. All within a recipe count as under `matmuls`."""
+    if isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(child, key if key == "matmuls" else name)
+    else:
+        yield key, node

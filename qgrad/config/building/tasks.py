@@ -27,7 +27,7 @@ def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -
         raise SettingError(f"data: The constructor must return a qgrad.tasks.Data, not {type(data).__name__}.")
     if trained_on is not None:
         with within("data"):
-            trained_on.check(data)
+            trained_on.check(data, is_text or "trained_on" in inspect.signature(constructor).parameters)
     return data
 
 

@@ -53,8 +53,8 @@ class LoadedRun:
         """Raw rows, images or texts as a batch for the model, on its device, preprocessed as its training data was."""
         if (preprocessing := self._trained_on.preprocessing) is None:
             raise SettingError(
-                f"The run has kept no preprocessing, since data={self.config['data']['kind']} is not built in. Prepare "
-                "the inputs as that data set does."
+                f"The run has kept no preprocessing, since data={self.config['data']['kind']} declares none. Prepare "
+                "the inputs as that data set does, or give its Data a qgrad.tasks.Preprocessing."
             )
         return moved(preprocessing.prepare(raw), next(self.model.parameters()).device)
 
@@ -91,7 +91,7 @@ def _from_file(config: Mapping[str, Any], run: StoredRun, trained_on: TrainedOn)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fold_bn")  # the run has heard that
         quantize_model(model, replace(policy, replace={}) if start.is_replaced else policy)
-    replace(start, fits_all=True).restore(model)
+    replace(start, trusts="all").restore(model)
     return model
 
 

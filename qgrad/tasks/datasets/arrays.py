@@ -227,12 +227,12 @@ def _starts(rows: Rows, members: np.ndarray, span: int, stride: int) -> tuple[np
 def _fitted(rows: Rows, train_rows: np.ndarray | None, window: int | None) -> Features:
     """What standardizes each feature over `train_rows`, if they are given."""
     if train_rows is None:
-        return Features(rows.names, rows.features.shape[1:], window, None, None)
+        return Features(tuple(rows.names), rows.features.shape[1:], window, None, None)
     seen, axes = rows.features[train_rows], (0, *range(2, rows.features.ndim))
-    mean, std = (figure(seen, axes, dtype=np.float64) for figure in (np.mean, np.std))
+    mean, std = (np.asarray(figure(seen, axes, dtype=np.float64)) for figure in (np.mean, np.std))
     # Rounding leaves a constant with a tiny deviation, by which nothing may be divided.
     std = np.where(seen.max(axes) == seen.min(axes), 1, std)
-    return Features(rows.names, rows.features.shape[1:], window, mean.tolist(), std.tolist())
+    return Features(tuple(rows.names), rows.features.shape[1:], window, tuple(mean.tolist()), tuple(std.tolist()))
 
 
 def _check_fit(trained: Features, rows: Rows, normalize: bool, path: str) -> None:

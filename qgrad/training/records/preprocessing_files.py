@@ -22,8 +22,14 @@ def save_preprocessing(trained_on: TrainedOn, folder: Path) -> None:
         record["preprocessing"] = {"kind": steps.kind, **_fields(steps)}
     if isinstance(steps, Tokens):
         record["preprocessing"].pop("tokenizer").save_pretrained(folder / TOKENIZER)
+    try:
+        text = json.dumps({"format_version": FORMAT_VERSION} | record)
+    except TypeError as error:
+        raise SettingError(
+            f"data: Its preprocessing may hold only numbers, texts and lists of them. {error}."
+        ) from None
     with replacing(folder / FILE) as draft:  # last, since it vouches for the tokenizer
-        draft.write_text(json.dumps({"format_version": FORMAT_VERSION} | record) + "\n", encoding="utf-8")
+        draft.write_text(text + "\n", encoding="utf-8")
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -38,20 +44,25 @@ def load_preprocessing(folder: Path) -> TrainedOn | None:
         record = json.loads(path.read_bytes())
         if (version := record.pop("format_version")) != FORMAT_VERSION:
             raise SettingError(f"{path} has format version {version}. Upgrade qgrad to read it.")
-        record = {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}
-        return TrainedOn(**record | {"preprocessing": _steps(record["preprocessing"], folder)})
+        steps = _steps(record.pop("preprocessing"), folder)
+        return TrainedOn(**_frozen(record), preprocessing=steps)
     except SettingError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise SettingError(f"{path} is damaged. Remove it, and it is made again from the run's own data.") from None
 
 
+def _frozen(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}
+
+
 def _steps(record: dict[str, Any] | None, folder: Path) -> Preprocessing | None:
     if record is None:
         return None
-    cls = KINDS[record.pop("kind")]
+    if (cls := KINDS.get(kind := record.pop("kind"))) is None:
+        raise SettingError(f"{folder / FILE} holds a preprocessing '{kind}'. Add the file that defines it to imports.")
     if cls is Tokens:
         if not (folder / TOKENIZER).is_dir():
             raise SettingError(f"{folder / TOKENIZER} is missing. Put it back, or remove {FILE} too.")
         record["tokenizer"] = tokenizer_of(str(folder / TOKENIZER))
-    return cls(**record)
+    return cls(**_frozen(record))
