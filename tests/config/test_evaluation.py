@@ -196,7 +196,7 @@ def test_what_cannot_be_scored_says_why(cli, source, tmp_path):
         ([tmp_path / "nowhere"], "does not exist"),
         ([source.parent], "holds several runs"),
         ([source, "method=ptq"], "has its own method"),
-        ([source, "updates=follow"], "does not train"),
+        ([source, "updates.weights=bf16"], "does not train"),
         ([source, "model.chanels=[4]"], "Did you mean 'channels'"),
     ]:
         refused = again(cli, *arguments)

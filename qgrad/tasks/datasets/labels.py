@@ -96,12 +96,17 @@ def renumbered(names: Sequence[str], trained: Sequence[str], error: Callable[[in
     """The place of each name among the `trained` classes. `error` takes the index of one that has none."""
     # An .npz file keeps the spaces around a label, and a table with other labels beside it keeps 1.0 as it is.
     numbers: dict[object, int] = {_whole(name): at for at, name in enumerate(trained) if _whole(name) is not None}
-    for spelling in (tidy, str):
+    for spelling in (_composed, str):
         numbers |= {spelling(name): at for at, name in enumerate(trained)}
-    found = [numbers.get(name, numbers.get(tidy(name), numbers.get(_whole(name), -1))) for name in names]
+    found = [numbers.get(name, numbers.get(_composed(name), numbers.get(_whole(name), -1))) for name in names]
     if new := [name for name, number in zip(names, found, strict=True) if number < 0]:
         raise error(found.index(-1), new_class(new, trained))
     return np.array(found, np.int64)
+
+
+def _composed(name: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", tidy(name))
 
 
 def check_classes(place: str, classes: int, examples: int) -> None:
