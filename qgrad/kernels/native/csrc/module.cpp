@@ -45,7 +45,7 @@ template <class Kernel> PyObject* run(Arguments& arguments, Kernel kernel) {
   Py_RETURN_NONE;
 }
 
-// A large tensor is fresh from the system, and faulting it in by small pages costs several times its decoding.
+// A large tensor is fresh from the system, and faulting it in by small pages costs several times its coding.
 void prefer_huge_pages(const Work& work, void* memory) {
 #if defined(MADV_HUGEPAGE)
   const int64_t bytes = work.count * bytes_of(work.layout.dtype);
@@ -59,7 +59,10 @@ PyObject* round_values(Arguments arguments) {
   Job job = arguments.job();
   const void* source = arguments.values(job);
   void* target = arguments.values_like(job);
-  return run(arguments, [&] { active->round_values(job, source, target); });
+  return run(arguments, [&] {
+    if (target != source) prefer_huge_pages(job, target);
+    active->round_values(job, source, target);
+  });
 }
 
 PyObject* find_clipped(Arguments arguments) {
