@@ -41,6 +41,7 @@ hydra:
         qgrad [KEY=VALUE ...]             train once
         qgrad -m KEY=A,B [...]            train once per combination
         qgrad sites [KEY=VALUE ...]       show what would be quantized, without training
+        qgrad plan [KEY=VALUE ...] ...    find the formats that each tensor needs; see qgrad plan --help
         qgrad report DIR                  tabulate and plot a run or a sweep
         qgrad formats [NAME ...]          show the range, step and bits of number formats
         qgrad doctor                      check and time the kernels on each device

@@ -73,6 +73,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "analysis":  # it needs pandas, which `import qgrad` should not wait for
-        return importlib.import_module("qgrad.analysis")
+    if name in ("analysis", "planning"):  # they need pandas and scipy, which `import qgrad` should not wait for
+        return importlib.import_module(f"qgrad.{name}")
     raise AttributeError(f"module 'qgrad' has no attribute '{name}'")

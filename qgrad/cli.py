@@ -12,6 +12,7 @@ from qgrad.config.building.job import build_job
 from qgrad.config.compose import COMPOSITION_ERRORS, compose, explain, prepare, warn_of_overlays
 from qgrad.config.imports import load_imports
 from qgrad.config.launch import JobFailed, launch
+from qgrad.config.plans.command import plan_command
 from qgrad.config.resolve import resolve
 from qgrad.doctor import examine
 from qgrad.errors import SettingError, nearest
@@ -63,7 +64,7 @@ def _config_dir(arguments: list[str]) -> str | None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor}
+    commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor, "plan": plan_command}
     if not arguments or not arguments[0].isidentifier():
         launch(arguments)
     elif arguments[0] in commands:

@@ -11,6 +11,7 @@ INCIDENTAL = (
     "codecs",
     "logger",
     "objectives",
+    "planned_for",
     "trainer.checkpoint_every",
     "trainer.checkpoint_minutes",
     "trainer.workers",
@@ -43,6 +44,7 @@ ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
     AddedKey("quantizer", "estimator", None),
+    AddedKey("", "planned_for", []),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
 )

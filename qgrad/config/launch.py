@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import build_choice, resolve
 from qgrad.errors import SettingError, check_whole
 from qgrad.training.console import describe_result, plain_warnings
-from qgrad.training.job import describe_error, record_failure, run_job
+from qgrad.training.job import Job, describe_error, record_failure, run_job
 from qgrad.training.machine import ranks
 from qgrad.training.records.folder import FolderTaken, final_summary, run_id
 from qgrad.training.records.logs import Logger, Run
@@ -126,8 +126,24 @@ def _warn_of_unused_folder(overrides: Iterable[str], is_sweep: bool) -> None:
         warnings.warn(f"{unused} has no effect on {kind}, which starts in a new folder. Use {used}.", stacklevel=1)
 
 
+def run_alone(
+    config: dict[str, Any], names: list[str], folder: Path, adapt: Callable[[Job], Job] | None = None
+) -> dict[str, Any]:
+    """Run a resolved config in this process, in the group of the folder's parent. `adapt` may change the built job."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _threads(config["trainer"].get("threads"), {}):
+        summary = _train(config, names, folder.resolve(), folder.resolve().parent, None, adapt)
+    gc.collect()
+    return summary
+
+
 def _train(
-    config: dict[str, Any], overrides: list[str], folder: Path, sweep_folder: Path | None, note: sweep.JobNote | None
+    config: dict[str, Any],
+    overrides: list[str],
+    folder: Path,
+    sweep_folder: Path | None,
+    note: sweep.JobNote | None,
+    adapt: Callable[[Job], Job] | None = None,
 ) -> dict[str, Any]:
     # A first look, to spare loading the data. `run_job` looks again once it holds the folder.
     summary = ranks.on_first(lambda: final_summary(folder, config))
@@ -148,7 +164,7 @@ def _train(
             raise
         run = make_run(config | {"codecs": codecs}, identity)
         ranks.say(job.sites, end="\n\n")
-        summary = run_job(job, run, functools.partial(_start_logger, run))
+        summary = run_job(job if adapt is None else adapt(job), run, functools.partial(_start_logger, run))
         ranks.say(describe_result(summary, folder))
     if note is not None:
         note.write(summary)

@@ -15,7 +15,7 @@ from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
 
-ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", *GROUPS, *SECTIONS)
+ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", "planned_for", *GROUPS, *SECTIONS)
 
 
 def assignments(overrides: Sequence[str]) -> list[tuple[str, Any]]:

@@ -84,6 +84,7 @@ def store_schemas() -> None:
         ("trainer", trainer, dataclasses.field(default_factory=trainer)),
         ("exchange", exchange, dataclasses.field(default_factory=exchange)),
         ("objectives", list[str], _field([])),
+        ("planned_for", list[str], _field([])),
         *((name, dict[str, Any], dataclasses.field(default_factory=dict)) for name in SECTIONS),
     ]
     store.store("schema", dataclasses.make_dataclass("config", root))

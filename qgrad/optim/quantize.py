@@ -102,6 +102,16 @@ def quantize_optimizer(
     return optimizer
 
 
+def quantize_by_site(
+    optimizer: Optimizer, codecs: Mapping[Tensor, Mapping[str, Codec]], names: Mapping[Tensor, str], seed: int
+) -> None:
+    """`quantize_optimizer` with each parameter's own codecs, by the roles of its sites. The groups stay as they are."""
+    quantized: Any = quantize_optimizer(optimizer, weights="fp32", seed=seed)
+    stepper: Stepper = quantized._stepper
+    stepper.planner.by_site, stepper.planner.names = codecs, dict(names)
+    stepper.start(optimizer)
+
+
 class QuantizedOptimizer(Optimizer):
     """The mixin that an optimizer's class gains."""
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
+from qgrad.config.building.planned import check_planned_for
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
 from qgrad.config.building.tasks import build_data, build_model
@@ -79,6 +80,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         data = build_data(config)
     seed_all(seed)  # again, so that initial weights do not depend on what loading the data drew
     model = build_model(config, data)
+    check_planned_for(config.get("planned_for", ()), model)
     with within("method"):
         method.load(model)
     sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)

@@ -96,6 +96,17 @@ class OptimizerMaker:
         return quantize_optimizer(optimizer, **settings, seed=self._config["seed"])
 
 
+def groups_by_parameter(config: Config, model: nn.Module) -> dict[str, Config]:
+    """The node of `updates.groups` that each parameter falls to, if any does."""
+    left: dict[str, Tensor] = dict(model.named_parameters())
+    found = {}
+    for group in (config["updates"].get("groups") or {}).values():
+        for name in _select(model, left, group):
+            found[name] = group
+            del left[name]
+    return found
+
+
 def _for_model(settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     if settings.get("weights") != "policy":
         return settings

@@ -1,0 +1,1 @@
+"""A study of planned formats against one format for all tensors."""

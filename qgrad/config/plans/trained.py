@@ -1,0 +1,4 @@
+"""`qgrad plan DIR --budget`."""
+
+
+def plan_trained(*a): ...

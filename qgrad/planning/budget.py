@@ -1,0 +1,187 @@
+"""Shares a budget of bits out among a trained model's layers, by each one's measured effect on the loss."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import optimize, sparse
+from torch import Tensor, nn
+
+from qgrad.codecs import Codec, codec
+from qgrad.codecs.coding import Coding
+from qgrad.codecs.names.building import CodecLike
+from qgrad.common.tables import format_folded
+from qgrad.errors import SettingError, check_number, within
+from qgrad.metrics.site import parameter_sites
+from qgrad.nn import Policy, Rule, quantize_model, set_policy
+from qgrad.planning.effects import same_randomness
+from qgrad.planning.plan import check_same_names
+
+Loss = Callable[[nn.Module], Tensor | float]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One weight of two or more axes.
+
+    Attributes:
+        readers: The layers that read it, each with its own name for it. A tied weight has several.
+        bits: Its size in each format, scales included.
+    """
+
+    readers: tuple[tuple[str, str], ...]
+    values: int
+    bits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BudgetPlan:
+    """What `plan_budget` finds. Printing it gives a table.
+
+    Attributes:
+        formats: By layer, the format of each of its weights of two or more axes. All else stays in float.
+        bits_per_weight: The mean over those weights, scales included.
+        loss, float_loss: On the validation data.
+        uniform: The best single format within the budget, and its loss; None if none fits.
+    """
+
+    formats: Mapping[str, Mapping[str, Codec]]
+    bits_per_weight: float
+    loss: float
+    float_loss: float
+    uniform: tuple[Codec, float] | None
+    rows: Sequence[Sequence[object]] = ()
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Quantize a float model in place, and return it."""
+        planned = {_joined(path, name) for path, own in self.formats.items() for name in own}
+        present = dict(model.named_parameters(remove_duplicate=False))
+        check_same_names(planned, {name for name, parameter in present.items() if parameter.dim() > 1})
+        return quantize_model(model, _policy(self.formats))
+
+    @property
+    def remarks(self) -> list[str]:
+        """How it did, in sentences."""
+        own = f"{self.bits_per_weight:.3g} bits a weight. Validation loss {self.loss:.4f}, in float {self.float_loss:.4f}."
+        if self.uniform is None:
+            return [own, "No single format fits the budget."]
+        best, loss = self.uniform
+        if {code for layer in self.formats.values() for code in layer.values()} == {best}:
+            return [own, f"No mix of formats did better than {best} everywhere."]
+        return [own, f"The best single format within the budget, {best}, has {loss:.4f}."]
+
+    def __str__(self) -> str:
+        table = format_folded(("weight", "values", "format", "bits", "loss added"), self.rows)
+        return "\n".join([table, "", *self.remarks])
+
+
+@torch.no_grad()
+def plan_budget(
+    model: nn.Module, budget: float, formats: Sequence[CodecLike], loss: Loss, validation_loss: Loss
+) -> BudgetPlan:
+    """Give each weight of two or more axes one of `formats`, within a mean of `budget` bits. `model` stays as it is.
+
+    Each format is tried on each weight alone. The choice whose added losses have the least sum is then set against the
+    best single format, and the better is returned.
+
+    Args:
+        model: A trained model in float.
+        budget: Bits a weight, scales included.
+        loss: `loss(model)` on some training data, the same each time. It is called for each weight and format.
+        validation_loss: The same on other data, to decide between the two.
+    """
+    check_number("budget", budget, ends="()")
+    with within("formats"):
+        codecs = list(dict.fromkeys(map(codec, [formats] if isinstance(formats, str) else formats)))
+    if not codecs:
+        raise SettingError("formats must name at least one format.")
+    trial = quantize_model(copy.deepcopy(model), Policy()).eval()
+    matrices = _matrices(trial, codecs)
+    values = sum(matrix.values for matrix in matrices)
+    sizes, allowed = np.array([matrix.bits for matrix in matrices]), math.floor(budget * values * (1 + 1e-12))
+    if (least := int(sizes.min(1).sum())) > allowed:
+        raise SettingError(
+            f"No choice among {', '.join(map(str, codecs))} fits {budget:g} bits a weight, since scales count too. The "
+            f"nearest that can be had is {math.ceil(100 * least / values) / 100:g}."
+        )
+
+    def formats_of(choice: Mapping[int, int]) -> dict[str, dict[str, Codec]]:
+        chosen: dict[str, dict[str, Codec]] = {}
+        for at, which in choice.items():
+            for path, name in matrices[at].readers:
+                chosen.setdefault(path, {})[name] = codecs[which]
+        return chosen
+
+    def measured(function: Loss, choice: Mapping[int, int]) -> float:
+        with same_randomness(trial), warnings.catch_warnings(action="ignore"):
+            found = float(function(set_policy(trial, _policy(formats_of(choice))).eval()))
+        return math.inf if math.isnan(found) else found
+
+    if not math.isfinite(exact := measured(loss, {})):
+        raise SettingError("The float model's loss is not finite, so there is nothing to plan from.")
+    added = np.array([[measured(loss, {at: f}) - exact for f in range(len(codecs))] for at in range(len(matrices))])
+    fitting = [which for which in range(len(codecs)) if sizes[:, which].sum() <= allowed]
+    choices = [*((which,) * len(matrices) for which in fitting), _cheapest(added, sizes, allowed)]
+    losses = {choice: measured(validation_loss, dict(enumerate(choice))) for choice in dict.fromkeys(choices)}
+    best, single = min(losses, key=losses.__getitem__), min(choices[:-1], key=losses.__getitem__, default=None)
+    rows = [
+        (_joined(*each.readers[0]), each.values, codecs[f], f"{each.bits[f] / each.values:.3g}", f"{more[f]:+.4f}")
+        for each, f, more in zip(matrices, best, added, strict=True)
+    ]
+    return BudgetPlan(
+        formats_of(dict(enumerate(best))),
+        sum(matrix.bits[which] for matrix, which in zip(matrices, best, strict=True)) / values,
+        losses[best],
+        measured(validation_loss, {}),
+        single and (codecs[single[0]], losses[single]),
+        rows,
+    )
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")
+
+
+def _policy(formats: Mapping[str, Mapping[str, Codec]]) -> Policy:
+    return Policy({path: Rule(match=path, parameters=own) for path, own in formats.items()})
+
+
+def _matrices(trial: nn.Module, codecs: Sequence[Codec]) -> list[Matrix]:
+    """Only a layer knows along which axis its blocks run, and so how many scales it needs."""
+    readers: dict[Tensor, dict[tuple[str, str], None]] = {}
+    bits: dict[Tensor, dict[Codec, int]] = {}
+    for each in codecs:
+        with warnings.catch_warnings(action="ignore"):
+            set_policy(trial, Policy(default=Rule(weight=each)))
+        for parameter, site, axis in parameter_sites(trial):
+            if parameter.dim() > 1 and parameter.numel() and site.forward is not None and site.parameter is not None:
+                readers.setdefault(parameter, {})[site.path, site.parameter] = None
+                bits.setdefault(parameter, {}).setdefault(each, 8 * int(Coding(site.forward, axis).nbytes(parameter)))
+    if not readers:
+        raise SettingError("The model has no weight of two or more axes to plan.")
+    return [Matrix(tuple(own), x.numel(), tuple(bits[x].values())) for x, own in readers.items()]
+
+
+def _cheapest(added: np.ndarray, sizes: np.ndarray, allowed: int) -> tuple[int, ...]:
+    """One format for each row, with the least sum of `added` whose `sizes` fit."""
+    layers, count = added.shape
+    # Rounding that happens to lower the loss on a few batches is no gain. Between equals, more bits are safer.
+    costs = np.clip(added, 0, 1e6 * max(np.abs(added[np.isfinite(added)]).max(initial=0), 1e-30))
+    unit = np.median(costs[costs > 0]) if costs.any() else 1.0
+    costs = costs / unit + 1e-4 * (1 - sizes / sizes.max(1, keepdims=True))
+    one_each = optimize.LinearConstraint(sparse.kron(sparse.eye(layers), np.ones((1, count))), 1, 1)
+    extra = sizes - sizes.min(1, keepdims=True)
+    room = allowed - int(sizes.min(1).sum())
+    for slack in (0.0, 1e-5):  # the solver's own tolerance can overstep a large budget by a few bits
+        fits = optimize.LinearConstraint(extra.reshape(1, -1), ub=room * (1 - slack))
+        found = optimize.milp(costs.ravel(), constraints=[one_each, fits], integrality=1, bounds=optimize.Bounds(0, 1))
+        if (
+            found.x is not None
+            and extra[np.arange(layers), choice := found.x.reshape(layers, -1).argmax(1)].sum() <= room
+        ):
+            return tuple(choice.tolist())
+    return tuple(sizes.argmin(1).tolist())

@@ -1,0 +1,104 @@
+"""How far the gradient moves when one tensor alone is coded."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from qgrad.codecs import Codec
+from qgrad.nn import Quantizer
+from qgrad.nn.layers.nested import map_floats
+from qgrad.planning.profile import Place
+
+Loss = Callable[[nn.Module], Tensor]
+
+
+def measure_effects(
+    model: nn.Module, optimizer: Optimizer, loss: Loss, formats: Mapping[Place, Codec], loss_scale: float = 1.0
+) -> dict[Place, float]:
+    """For each place, the norm of the weight gradient's change over its own. The model is left as it is.
+
+    A buffer stands in for the gradient in the update, so its effect is its own error over the norm of all its kind.
+    """
+    parameters, trial = dict(model.named_parameters()), copy.deepcopy(model).train()
+    exact = _gradients(trial, loss, loss_scale)
+    buffers = {
+        place: optimizer.state[parameters[place.path]][place.tensor.removeprefix("optimizer_")]
+        for place in formats
+        if place.role == "optimizer"
+    }
+    totals: dict[str, float] = defaultdict(float)
+    for place, x in buffers.items():
+        totals[place.tensor] += _squares(x)
+    effects, total = {}, sum(map(_squares, exact.values()))
+    for place, codec in formats.items():
+        if place.role == "weight_grad":
+            factor = loss_scale if place.tensor == "read_grad" else 1.0
+            error = _error(codec, exact[place.path] * factor) / factor**2 if place.path in exact else 0.0
+        elif place.role == "optimizer":
+            error = _error(codec, buffers[place]) * total / (totals[place.tensor] or 1)
+        else:
+            with _coding(trial, place, codec):
+                found = _gradients(trial, loss, loss_scale)
+            error = sum(_squares(found[name] - exact[name]) for name in exact if name in found)
+        effects[place] = math.sqrt(error / total) if total and math.isfinite(error) else float(bool(error))
+    return effects
+
+
+def _gradients(model: nn.Module, loss: Loss, scale: float) -> dict[str, Tensor]:
+    model.zero_grad()
+    with same_randomness(model), torch.enable_grad():
+        (loss(model) * scale).backward()
+    return {name: x.grad.to_dense() / scale for name, x in model.named_parameters() if x.grad is not None}
+
+
+@contextmanager
+def same_randomness(model: nn.Module) -> Iterator[None]:
+    """Give each pass the same dropout, and leave the caller's generators as they were."""
+    device = next(model.parameters()).device
+    is_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if is_cpu else [device], device_type="cuda" if is_cpu else device.type):
+        torch.default_generator.manual_seed(0)
+        if not is_cpu:
+            torch.get_device_module(device).manual_seed(0)
+        yield
+
+
+def _squares(x: Tensor) -> float:
+    return float(x.detach().float().norm()) ** 2
+
+
+def _error(codec: Codec, x: Tensor) -> float:
+    return _squares(codec(x, key=0) - x)
+
+
+@contextmanager
+def _coding(model: nn.Module, place: Place, codec: Codec) -> Iterator[None]:
+    """Code that one tensor of a pass."""
+    if not place.role.startswith("activation"):
+        parameter = model.get_parameter(place.path).detach()
+        before = parameter.clone()
+        codec.overwrite(parameter, key=0)
+        yield
+        parameter.copy_(before)
+        return
+
+    def keyed(x: Tensor) -> Tensor:  # with a key of its own, it draws nothing that dropout would have drawn
+        return codec(x, key=0)
+
+    def code(value: Any) -> Any:
+        return map_floats(Quantizer(backward=keyed) if place.tensor.endswith("_grad") else Quantizer(keyed), value)
+
+    layer = model.get_submodule(place.path)
+    if place.tensor.startswith("input"):
+        hook = layer.register_forward_pre_hook(lambda _, inputs: (*code(inputs[:1]), *inputs[1:]))
+    else:
+        hook = layer.register_forward_hook(lambda _, inputs, output: code(output))
+    with hook:
+        yield

@@ -1,0 +1,123 @@
+"""Plans for a model that a loop of your own trains."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from qgrad.codecs import Codec, codec
+from qgrad.codecs.names.building import CodecLike
+from qgrad.errors import SettingError
+from qgrad.optim.state.buffers import is_second_moment
+from qgrad.planning.effects import Loss, measure_effects
+from qgrad.planning.fitting import Bits, check_bits, is_movable, widths_of
+from qgrad.planning.journal import Journal, digest
+from qgrad.planning.plan import Plan
+from qgrad.planning.profile import Place, Profile, Profiler
+from qgrad.planning.search import MEASURED_BITS, SEEDS, USUAL_RUNS, Search, check_request
+
+Train = Callable[[Plan, int], float | None]
+_NOT_STORED = ("input", "input_grad", "read", "read_grad", "accumulator")
+
+
+@dataclass(frozen=True)
+class _InFloat(Plan):
+    """The plan of a float run. It may watch."""
+
+    watches: bool = False
+    profilers: list[Profiler] = field(default_factory=list)
+
+    def apply(self, model: nn.Module, optimizer: Optimizer, seed: int = 0) -> None:
+        if self.watches:
+            self.profilers.append(Profiler(model, optimizer))
+
+    def __str__(self) -> str:
+        return "float"
+
+
+def plan_bits(train: Train, bits: Bits = 8, *, like: CodecLike = "q4.12:sr", seed: int = 0) -> Plan:
+    """Give each tensor of training its binary point, or its exponent bias, from one float run.
+
+    The plan covers stored weights, the outputs of layers with parameters, both gradients and the optimizer's buffers.
+
+    Args:
+        train: `train(plan, seed)` makes a model and its optimizer, calls `plan.apply(model, optimizer, seed)`, and
+            trains as usual.
+        bits: One word length, or one by role: weight, activation, activation_grad, weight_grad, optimizer and default.
+        like: Fixed point or a minifloat. It gives the kind, the rounding, and the width of roles that are not named.
+    """
+    check_bits(bits)
+    like = _movable(like)
+    profile, _, _ = _profiled(train, seed, like, None)
+    templates = _templates(profile, like)
+    return Plan.fit(profile, templates, widths_of(bits, templates))
+
+
+def plan_within(
+    train: Train,
+    tolerance: float,
+    loss: Loss,
+    *,
+    like: CodecLike = "q4.12:sr",
+    seed: int = 0,
+    runs: int = USUAL_RUNS,
+    journal: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Find the fewest bits that score within `tolerance` of float. It prints a line for each run.
+
+    Args:
+        train: As for `plan_bits`. It returns the validation score, of which more is better.
+        tolerance: In the score's own unit.
+        loss: `loss(model)` is the loss on one training batch, the same each time.
+        seed: The first of three.
+        runs: The most calls of `train`.
+        journal: A file that keeps the results, so that the same call goes on after an interrupt. Remove it when you
+            change `train`.
+    """
+    check_request(tolerance, runs)
+    like, notes = _movable(like), Journal(None if journal is None else Path(journal))
+
+    def score(plan: Plan, number: int) -> float:
+        name = digest([seed + number, [[*place, str(each)] for place, each in plan.formats.items()]])
+        return notes.recall(name, lambda: _checked(train(plan, seed + number)))
+
+    profile, effects, first = notes.recall_profile(f"profile {seed} {like}", lambda: _profiled(train, seed, like, loss))
+    in_float = [first, *(score(_InFloat({}, {}), number) for number in range(1, SEEDS))]
+    return Search(profile, _templates(profile, like), effects, in_float, score, tolerance, runs).run()
+
+
+def _movable(like: CodecLike) -> Codec:
+    if not is_movable(built := codec(like)):
+        raise SettingError(f"like={built} has no range to plan. Give fixed point or a narrow minifloat, unscaled.")
+    return built
+
+
+def _checked(score: float | None) -> float:
+    if score is None:
+        raise SettingError("`train` must return the validation score.")
+    return float(score)
+
+
+def _templates(profile: Profile, like: Codec) -> dict[Place, Codec]:
+    def template(place: Place) -> Codec:
+        is_divisor = place.role == "optimizer" and is_second_moment(place.tensor.removeprefix("optimizer_"))
+        return like.keeping_positives() if is_divisor else like
+
+    return {place: template(place) for place in profile if place.tensor not in _NOT_STORED}
+
+
+def _profiled(train: Train, seed: int, like: Codec, loss: Loss | None) -> tuple[Profile, Mapping[Place, float], float]:
+    score = train(watching := _InFloat({}, {}, watches=True), seed)
+    if len(watching.profilers) != 1:
+        raise SettingError("`train` must call plan.apply(model, optimizer, seed) once, before it trains.")
+    (profiler,) = watching.profilers
+    profile = profiler.finish()
+    if loss is None:
+        return profile, {}, math.nan
+    templates = _templates(profile, like)
+    formats = Plan.fit(profile, templates, widths_of(MEASURED_BITS, templates)).formats
+    return profile, measure_effects(profiler.model, profiler.optimizer, loss, formats), _checked(score)
