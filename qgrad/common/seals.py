@@ -6,7 +6,9 @@ clone that is dropped at once leaves the memory so. As its only owner, the tenso
 
 import functools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +39,7 @@ class Seal:
             lazy_clone(x.detach())
         except RuntimeError:  # shared with other processes, for one
             return None
+        vars(storage)["resize_"] = functools.partial(_unseal_and_resize, weakref.ref(storage))
         seal = _seals[id(storage)] = cls(x)
         return seal
 
@@ -51,6 +54,13 @@ class Seal:
     def __del__(self) -> None:
         if self._is_current and (storage := self._storage()) is not None:
             storage.data_ptr()  # which leaves the memory as it was found
+
+
+def _unseal_and_resize(reference: Callable[[], Any], nbytes: int) -> Any:
+    """Offloading frees memory by resizing it. If that is copy-on-write, torch fails at every later write to it."""
+    storage = reference()
+    storage.data_ptr()
+    return type(storage).resize_(storage, nbytes)
 
 
 @functools.cache

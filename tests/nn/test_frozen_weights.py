@@ -284,3 +284,12 @@ def test_stock_layers_compute_as_they_do_without_it(make, shape, dtype):
         quantizer.keeps_coded_weight = False
     for _ in range(3):
         torch.testing.assert_close(model(x), twin(x), rtol=0, atol=0)
+
+
+def test_a_weight_can_be_offloaded_by_resizing_its_storage():
+    layer = warmed(build())
+    layer.weight.untyped_storage().resize_(0)
+    layer.weight.untyped_storage().resize_(64 * 64 * 4)
+    layer.weight.data.copy_(torch.randn(64, 64))
+    assert_current(layer)
+    assert_current(pickle.loads(pickle.dumps(warmed(layer))))
