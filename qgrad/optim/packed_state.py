@@ -26,9 +26,11 @@ def updates_independently(optimizer: Optimizer, stock_class: type[Optimizer]) ->
     )
 
 
-def warn_of_limits(optimizer: Optimizer, stock_class: type[Optimizer], members: list[ParameterSettings]) -> None:
+def warn_of_limits(
+    optimizer: Optimizer, stock_class: type[Optimizer], members: list[ParameterSettings], is_fused: bool
+) -> None:
     """Say where `packed=True` saves less than it seems to promise."""
-    if not updates_independently(optimizer, stock_class):
+    if not (is_fused or updates_independently(optimizer, stock_class)):
         reason = (
             "couples its parameters" if stock_class is torch.optim.LBFGS else "is not known to update them one by one"
         )
@@ -43,15 +45,20 @@ def warn_of_limits(optimizer: Optimizer, stock_class: type[Optimizer], members: 
 
 def in_batches(members: list[ParameterSettings]) -> Iterator[list[ParameterSettings]]:
     """The members that have a gradient, a few at a time."""
-    batch: list[ParameterSettings] = []
-    values = 0
+    # The optimizer meets every listing of a parameter that it is shown, so they must be in one batch.
+    listings: dict[int, list[ParameterSettings]] = {}
     for member in members:
         if member.parameter.grad is not None:
-            if batch and values + member.parameter.numel() > _BATCH_VALUES:
-                yield batch
-                batch, values = [], 0
-            batch.append(member)
-            values += member.parameter.numel()
+            listings.setdefault(id(member.parameter), []).append(member)
+    batch: list[ParameterSettings] = []
+    values = 0
+    for listed in listings.values():
+        size = listed[0].parameter.numel() * len(listed)
+        if batch and values + size > _BATCH_VALUES:
+            yield batch
+            batch, values = [], 0
+        batch += listed
+        values += size
     if batch:
         yield batch
 

@@ -20,6 +20,7 @@ from qgrad.optim.state import footprint
 from qgrad.optim.state.inventory import describe, stock_step
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps import take_step
+from qgrad.optim.steps.formulas import has_formula
 from qgrad.optim.steps.fusion import Fusion, routes_of
 from qgrad.optim.steps.mode_switch import switch_mode
 
@@ -83,7 +84,7 @@ def quantize_optimizer(
         members = list(planner.settings_of(optimizer))
         if not any(member.state_codecs() for member in members):
             raise SettingError("packed needs something to pack. Give `buffers` or `accumulator` a codec.")
-        warn_of_limits(optimizer, type(optimizer), members)
+        warn_of_limits(optimizer, type(optimizer), members, fused and has_formula(type(optimizer)))
     check_flag("fused", fused)
     check_flag("use_coded_buffers", use_coded_buffers)
     if use_coded_buffers and not fused:

@@ -357,3 +357,29 @@ def test_the_trainer_mentions_it_and_takes_it(cli, calls):
     calls.clear()
     fused = cli(*packed, "updates.fused=true", "updates.use_coded_buffers=true")
     assert fused.status == 0 and "updates.fused=true" not in fused.out and len(set(calls)) == 1 and calls
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("buffers", [{"exp_avg": "dyn8"}, EIGHT])
+def test_a_subclass_steps_as_its_base_does(buffers, packed):
+    class Own(optim.AdamW):
+        pass
+
+    with warnings.catch_warnings(action="error"):
+        runs = [train(*build(adam(kind), buffers=buffers, packed=packed, fused=True)) for kind in (Own, optim.AdamW)]
+    assert_same(*runs)
+
+
+def test_an_expanded_gradient_is_only_read():
+    weight = nn.Parameter(torch.zeros(3, 4))
+    weight.grad = torch.ones(()).expand(3, 4)
+    qgrad.quantize_optimizer(optim.SGD([weight], 0.5, 0.9), buffers="bf16", fused=True).step()
+    assert weight.eq(-0.5).all()
+
+
+def test_a_group_that_opts_out_of_its_accumulator_drops_it():
+    parameters, optimizer = build(sgd(), accumulator="fp32", fused=True)
+    optimizer.param_groups[0]["accumulator"] = None
+    train(parameters, optimizer, [0])
+    assert optimizer.held_bytes() == 0
+    optimizer.load_state_dict(optimizer.state_dict())

@@ -79,3 +79,28 @@ def test_only_the_buffer_that_lost_a_value_decodes_to_nan():
     weights[0].grad, weights[1].grad = torch.ones(2), torch.tensor([1, torch.nan])
     optimizer.step(), optimizer.step()
     assert [weight.isnan().tolist() for weight in weights] == [[False, False], [True, True]]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("size", [4, 2**20])
+def test_a_parameter_that_is_listed_twice_is_stepped_twice_as_in_torch(size, fused, small_pieces):
+    weight = nn.Parameter(torch.zeros(2, size // 2).T if fused else torch.zeros(size))
+    optimizer = optim.SGD([weight, weight], lr=1, momentum=0.5)
+    optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    qgrad.quantize_optimizer(optimizer, buffers="q4.4", packed=True, fused=fused)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step(), optimizer.step()
+    assert weight.eq(-(1 + 1.5 + 1.75 + 1.875)).all()
+
+
+def test_an_accumulator_that_was_saved_in_another_layout(small_pieces):
+    def build(values, **options):
+        weight = nn.Parameter(values)
+        return weight, qgrad.quantize_optimizer(optim.SGD([weight], lr=1), accumulator="fp32", **options)
+
+    weight, optimizer = build(torch.zeros(3, 2**14), packed=True)
+    optimizer.load_state_dict(build(torch.zeros(2**14, 3).T)[1].state_dict())
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert weight.eq(-1).all()

@@ -54,6 +54,11 @@ class Inventory:
             self._note(buffers for parameter, buffers in found.items() if parameter.dim())
             self._seen = {name: False for buffers in found.values() for name in buffers} | self._seen
 
+    def learn_names(self, buffers: Buffers) -> None:
+        """`learn` from a step that knows its buffers, and may never hold them as floats."""
+        if not self._checked:
+            self._note([buffers])
+
     def _note(self, found: Iterable[Buffers]) -> None:
         for buffers in found:
             self._seen |= buffers

@@ -51,13 +51,20 @@ class FusedStep:
 
     def _fuse(self, routes: list[Route]) -> None:
         one_pass, can_pass = OnePass(self.stepper), not meter.active and not dispatch.is_recording()
+        entered: set[int] = set()
         for member, group, fusion in routes:
             if isinstance(fusion, Fusion) and member.parameter.grad is not None:
+                if id(member.parameter) in entered:  # torch steps it twice too, but not in two threads at once
+                    one_pass.run()
+                    one_pass, entered = OnePass(self.stepper), set()
+                entered.add(id(member.parameter))
                 state = self.optimizer.state[member.parameter] if fusion.formula.buffers else {}
                 numbers = self._count_step(member, group, fusion, state)
                 if not (can_pass and one_pass.enter(member, fusion, state, numbers)):
                     step_in_stages(self.stepper, self.optimizer, member, fusion, state, numbers)
         one_pass.run()
+        for names in {way.formula.buffers for _, _, way in routes if isinstance(way, Fusion)}:
+            self.stepper.inventory.learn_names(dict.fromkeys(names, True))
 
     def _count_step(
         self, member: ParameterSettings, group: Group, fusion: Fusion, state: dict[str, Any]

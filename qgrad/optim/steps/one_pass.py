@@ -45,9 +45,12 @@ class OnePass:
                 return False
             own = local(parameter)
         form = _Form(parameter, own, shard)
-        if (gradient := form.usable(parameter.grad, recipe.storages[GRADIENT], None)) is None:
+        if not isinstance(gradient := form.usable(parameter.grad, recipe.storages[GRADIENT], None), Tensor):
             return False
-        held, untouched = [parameter, gradient], None
+        if not gradient.is_contiguous() and member.grads is None and numbers.factor == 1:
+            gradient = gradient.contiguous()  # it is only read, and an expanded one could not be written back
+        held: list[Held] = [parameter, gradient]
+        untouched = None
         if member.accumulator is not None:
             master = stepper.accumulators.get(parameter)
             kept = master and form.usable(master.kept, recipe.storages[MASTER], member.accumulator.codec)
@@ -55,6 +58,8 @@ class OnePass:
                 return False
             master.kept, untouched = kept, master.written.fits(parameter)
             held.append(kept)
+        elif stepper.accumulators:  # its group may have opted out
+            stepper.accumulators.pop(parameter, None)
         if names := fusion.formula.buffers:
             if state.get(names[0]) is None and all(state.get(name) is None for name in names):
                 numbers = numbers._replace(is_first=1.0)

@@ -39,6 +39,9 @@ def goes_in_pieces(stepper: Stepper, optimizer: Optimizer, member: ParameterSett
     is_plain = parameter.is_cpu and dispatch.can_address(parameter) and member.step_dtype() is torch.float32
     if not is_plain or gradient.is_sparse or not (parameter.is_contiguous() and gradient.is_contiguous()):
         return False
+    master = stepper.accumulators.get(parameter)
+    if master is not None and isinstance(master.kept, Tensor) and not master.kept.is_contiguous():  # as it was saved
+        return False
     state, buffers = optimizer.state.get(parameter, {}), member.buffers
     held = stepper.packed_state.entries(parameter, state)
     codecs = [*buffers.named.values(), *buffers.general.values()]

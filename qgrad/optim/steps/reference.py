@@ -36,6 +36,8 @@ class ReferenceStep:
         self, members: list[ParameterSettings], stock_step: Callable[..., Any], closure: Callable[[], Any] | None
     ) -> Any:
         """See `Strategy`."""
+        if self.stepper.packs and len({id(member.parameter) for member in members}) < len(members):
+            self._transfers = None  # the second listing of a parameter must find its buffers packed
         if self.stepper.packs and updates_independently(self.optimizer, self.stepper.stock_class):
             with torch.enable_grad():
                 loss = None if closure is None else closure()
