@@ -17,7 +17,7 @@ from qgrad.codecs.names.building import CodecLike
 from qgrad.common.tables import format_folded
 from qgrad.errors import SettingError, check_number, within
 from qgrad.metrics.site import parameter_sites
-from qgrad.nn import Policy, Rule, quantize_model, set_policy
+from qgrad.nn import Policy, Rule, set_policy
 from qgrad.planning.effects import same_randomness
 from qgrad.planning.plan import check_same_names
 
@@ -57,11 +57,11 @@ class BudgetPlan:
     rows: Sequence[Sequence[object]] = ()
 
     def apply(self, model: nn.Module) -> nn.Module:
-        """Quantize a float model in place, and return it."""
+        """Give a model the plan's quantizers, in place of any that it has, and return it."""
         planned = {_joined(path, name) for path, own in self.formats.items() for name in own}
         present = dict(model.named_parameters(remove_duplicate=False))
         check_same_names(planned, {name for name, parameter in present.items() if parameter.dim() > 1})
-        return quantize_model(model, _policy(self.formats))
+        return set_policy(model, _policy(self.formats))
 
     @property
     def remarks(self) -> list[str]:
@@ -89,7 +89,7 @@ def plan_budget(
     best single format, and the better is returned.
 
     Args:
-        model: A trained model in float.
+        model: A trained model. Any quantizers that it has are left out.
         budget: Bits a weight, scales included.
         loss: `loss(model)` on some training data, the same each time. It is called for each weight and format.
         validation_loss: The same on other data, to decide between the two.
@@ -99,7 +99,7 @@ def plan_budget(
         codecs = list(dict.fromkeys(map(codec, [formats] if isinstance(formats, str) else formats)))
     if not codecs:
         raise SettingError("formats must name at least one format.")
-    trial = quantize_model(copy.deepcopy(model), Policy()).eval()
+    trial = set_policy(copy.deepcopy(model), Policy()).eval()
     matrices = _matrices(trial, codecs)
     values = sum(matrix.values for matrix in matrices)
     sizes, allowed = np.array([matrix.bits for matrix in matrices]), math.floor(budget * values * (1 + 1e-12))

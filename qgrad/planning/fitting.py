@@ -38,7 +38,7 @@ def fitted(like: Codec, bits: int, place: Place, extent: Extent) -> Codec:
         return replace(like, **changes)  # type: ignore[type-var]
     if bits != word_length(like):
         exp_bits = min(fields["exp_bits"], bits - 1)
-        specials = "none" if fields["overflow"] == "saturate" and bits < 8 else None
+        specials = "none" if fields["overflow"] == "saturate" and bits < 4 else None
         changes = {"exp_bits": exp_bits, "man_bits": bits - 1 - exp_bits, "specials": specials, "bias": None}
         like = replace(like, **changes)  # type: ignore[type-var]
     element, _ = like.local_format or (None, 0)

@@ -188,7 +188,8 @@ class ElementCodec(RoundingCodec, KernelCodec):
         bare = self._bare_element(torch.float32 if scaled and dtype is not torch.float64 else dtype)
         fields = self._rounding_fields()
         if self.keep_positive:
-            if bare.high <= 0 or bare.overflow == "wrap":
+            # A range under float16's smallest value is no reason to refuse the format for wider tensors.
+            if (bare.high <= 0 and dtype is torch.float32) or bare.overflow == "wrap":
                 raise SettingError("keep_positive needs a format with positive values that does not wrap.")
             fields["positive_floor"] = self.smallest if scaled else max(self.smallest, smallest_of_dtype(dtype))
         if scaled:

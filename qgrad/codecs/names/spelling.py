@@ -125,10 +125,11 @@ def parse_options(options: list[str], settings: Collection[str]) -> Fields:
         few_bits = re.fullmatch(r"sr(\d{1,4})", option)
         if few_bits:
             option, fields["random_bits"] = "sr", int(few_bits[1])
-        if option not in fitting:
-            problem = "does not go with this format" if option in OPTIONS else "is unknown"
+        bias = re.fullmatch(r"bias(-?\d{1,4})", option)
+        if option not in fitting and not (bias and "bias" in settings):
+            problem = "does not go with this format" if option in OPTIONS or bias else "is unknown"
             raise SettingError(f"The option '{option}' {problem}. {choices(option, fitting)}")
-        setting, value = OPTIONS[option]
+        setting, value = ("bias", int(bias[1])) if bias else OPTIONS[option]
         if setting in fields:
             raise SettingError(f"Two options set {setting}; keep one.")
         fields[setting] = value
@@ -177,6 +178,8 @@ def _spell(format_name: str, defaults: Mapping[str, Any], fields: Mapping[str, A
     changed = {key: value for key, value in fields.items() if value != defaults[key]}
     if changed.get("scale") is not None:
         format_name += f"@{changed.pop('scale')}"
+    if type(changed.get("bias")) is int:
+        format_name += f":bias{changed.pop('bias')}"
     if random_bits := changed.pop("random_bits", ""):
         changed["rounding"] = "stochastic"
     for option, (setting, value) in OPTIONS.items():

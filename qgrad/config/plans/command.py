@@ -12,7 +12,8 @@ from qgrad.errors import SettingError
 from qgrad.planning.fitting import Bits
 from qgrad.planning.search import USUAL_RUNS
 
-_GOES_WITH = {"formats": ("budget",), "runs": ("within",), "runs_dir": ("bits", "within")}
+_TRAINING = ("bits", "within")
+_GOES_WITH = {"formats": ("budget",), "runs": ("within",), "runs_dir": _TRAINING, "config_dir": _TRAINING}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,7 +44,7 @@ def plan_command(arguments: list[str]) -> None:
     path, origin = options.output or Path("conf/experiment/plan.yaml"), f"{ORIGIN} {shlex.join(arguments)}"
     check_target(path)
     if goal == "budget":
-        print(plan_trained(options.task, options.budget, options.formats, options.config_dir, path, origin))
+        print(plan_trained(options.task, options.budget, options.formats, path, origin))
     else:
         if stray := [word for word in options.task if "=" not in word and not word.startswith("~")]:
             raise SettingError(f"--{goal} takes a task as KEY=VALUE, not '{stray[0]}'. A run folder is for --budget.")

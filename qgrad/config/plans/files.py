@@ -1,5 +1,6 @@
 """Writes a config as a short experiment file: only what differs from the defaults."""
 
+import functools
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from qgrad import registry
 from qgrad.codecs.names.building import optional_codec
 from qgrad.common.files import replacing
 from qgrad.common.overrides import uninterpolated
 from qgrad.config.compose import compose
-from qgrad.config.plans.layout import spelled
+from qgrad.config.plans.layout import WORDS, spelled
 from qgrad.config.schema import GROUPS
 from qgrad.errors import SettingError
 
@@ -20,7 +22,7 @@ ORIGIN = "Made by: qgrad plan"
 _WIDTH = 120
 _HINTS = {
     "planned_for": "The layers that were planned. Empty this list to run the plan on another model.",
-    "policy": "A rule for each layer. qI.F is fixed point with I bits before the binary point and F after it.",
+    "policy": "A rule for each layer. `qgrad formats NAME` shows a format's range and step.",
     "updates": "A group for each parameter: how it is stored, its gradient, and the optimizer's buffers.",
 }
 _ONE_A_LINE = (("policy", "rules"), ("updates", "groups"))
@@ -38,14 +40,13 @@ def check_target(path: Path) -> None:
 
 def write_experiment(config: Mapping[str, Any], path: Path, remarks: Sequence[str] = ()) -> None:
     """`qgrad experiment=` with this file composes `config` again."""
-    usual: Any = OmegaConf.to_container(compose([]))
+    usual = _defaults()
     choices = {group: config[group]["kind"] for group in GROUPS if config[group]["kind"] != usual[group]["kind"]}
-    # A file cannot take a preset's fields away, so any other quantizer is laid over an empty one.
-    choices |= {"quantizer": "none"} if config["quantizer"] != usual["quantizer"] else {}
-    base: Any = OmegaConf.to_container(compose([f"{group}={name}" for group, name in choices.items()]))
-    if "quantizer" in choices:
+    if config["quantizer"] != usual["quantizer"]:  # a file cannot take a preset's fields away
+        choices["quantizer"] = "none"
         codecs = {way: spelled(optional_codec(config["quantizer"].get(way))) for way in ("forward", "backward")}
         config = {**config, "quantizer": config["quantizer"] | codecs}
+    base = _defaults(*(f"{group}={name}" for group, name in choices.items()))
     own = _difference({key: value for key, value in config.items() if key != "vars"}, base)
     lines = ["# @package _global_", *(line for remark in remarks for line in _comment(remark))]
     if choices:
@@ -60,6 +61,16 @@ def write_experiment(config: Mapping[str, Any], path: Path, remarks: Sequence[st
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
+def _defaults(*choices: str) -> Any:
+    return _composed(choices, tuple(registry.lookup(group, name) for group in GROUPS for name in registry.names(group)))
+
+
+@functools.lru_cache(maxsize=4)
+def _composed(choices: tuple[str, ...], registered: tuple[object, ...]) -> Any:
+    """Composing takes as long as a small run. The result holds while the same constructors are `registered`."""
+    return OmegaConf.to_container(compose(choices))
+
+
 def _comment(text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent="# ", subsequent_indent="# ", break_long_words=False)
 
@@ -68,8 +79,8 @@ def _difference(node: Any, base: Any) -> Any:
     if not isinstance(node, Mapping) or not isinstance(base, Mapping):
         return _SAME if node == base else node
     found = {key: _difference(value, base[key]) if key in base else value for key, value in node.items()}
-    # Where a key is left out, its default is null or nothing.
-    found |= {key: None for key, value in base.items() if key not in node and isinstance(value, str)}
+    # A word of the defaults that the config lacks must be switched off.
+    found |= {key: None for key, value in base.items() if key not in node and value in WORDS}
     return {key: value for key, value in found.items() if value is not _SAME} or _SAME
 
 

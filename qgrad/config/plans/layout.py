@@ -27,7 +27,7 @@ Config = dict[str, Any]
 
 SELECTORS = ("match", "types", "index", "optional")
 CODEC_KEYS = ("weights", "grads", "accumulator", "buffers")
-_WORDS = ("both", "forward", "backward")
+WORDS = ("both", "forward", "backward")
 _GROUP_KEYS = {"weight": "weights", "weight_grad": "grads", "accumulator": "accumulator"}
 
 
@@ -151,12 +151,12 @@ class Layout:
 
     def _options(self, slot: Any, is_parameter: bool) -> Config:
         """What a quantizer's slot says beside its codecs."""
-        if slot in _WORDS:
+        if slot in WORDS:
             dropped = ["observer"] * is_parameter + ["observer", "estimator"] * (slot == "backward")
             slot = {key: value for key, value in self._config["quantizer"].items() if key not in dropped}
         if not isinstance(slot, Mapping) or "kind" in slot:
             return {}
-        return {key: value for key, value in slot.items() if key not in _WORDS and value is not None}
+        return {key: value for key, value in slot.items() if key not in WORDS and value is not None}
 
     def _own_groups(self, formats: Mapping[Place, Codec]) -> Config:
         by_name = {

@@ -1,0 +1,69 @@
+"""Formats for a trained model's weights, under a budget."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qgrad
+from qgrad.planning import plan_budget
+from qgrad.planning.budget import _cheapest
+
+FORMATS = ["q1.1", "q1.3", "q1.7"]
+
+
+def error_against(exact, importance):
+    def loss(model):
+        found = [layer(torch.eye(layer.in_features)) for layer in model]
+        return sum(w * (x - y.weight.T).square().mean() for w, x, y in zip(importance, found, exact, strict=True))
+
+    return loss
+
+
+def layers(*sizes):
+    torch.manual_seed(0)
+    return nn.ModuleList(nn.Linear(4, size, bias=False) for size in sizes)
+
+
+def test_the_integer_program_finds_what_trying_all_finds():
+    generator = np.random.default_rng(0)
+    for _ in range(10):
+        sizes = generator.integers(1, 10**7, (5, 1)) * np.array([2, 4, 8])
+        added, allowed = np.sort(generator.random((5, 3)))[:, ::-1], int(sizes[:, 1].sum())
+        fitting = [c for c in itertools.product(range(3), repeat=5) if sizes[range(5), c].sum() <= allowed]
+        assert _cheapest(added, sizes, allowed) == min(fitting, key=lambda choice: added[range(5), choice].sum())
+
+
+def test_a_small_sensitive_layer_gets_the_bits_of_a_large_one():
+    model = layers(20, 10)
+    before, loss = copy.deepcopy(model), error_against(model, [1, 1000])
+    plan = plan_budget(model, 4, FORMATS, loss, loss)
+    assert [str(own["weight"]) for own in plan.formats.values()] == ["q1.1", "q1.7"]
+    assert (plan.bits_per_weight, str(plan.uniform[0]), plan.float_loss) == (4, "q1.3", 0)
+    assert plan.loss == loss(plan.apply(before)).item() < plan.uniform[1] / 10
+    assert not qgrad.sites(model)
+
+
+def test_the_single_format_wins_if_the_validation_data_says_so():
+    model = layers(20, 10)
+    plan = plan_budget(model, 4, FORMATS, error_against(model, [1, 1000]), error_against(model, [1000, 1]))
+    assert {str(own["weight"]) for own in plan.formats.values()} == {"q1.3"} and "No mix" in str(plan)
+
+
+def test_scales_count_and_a_tied_weight_counts_once():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    model[2].weight = model[1].weight
+
+    def loss(model):
+        return model(torch.ones(1, 4)).square().sum()
+
+    # 96 values in 4 bits, and 16 rows with a scale of 32.
+    with pytest.raises(qgrad.SettingError, match=r"nearest that can be had is 9\.34"):
+        plan_budget(model, 9, ["int4@64", "int8@64"], loss, loss)
+    plan = plan_budget(model, 9.34, ["int4@64", "int8@64"], loss, loss)
+    assert plan.bits_per_weight == (96 * 4 + 16 * 32) / 96 and list(plan.formats) == ["0", "1", "2"]
+    with pytest.raises(qgrad.SettingError, match=r"lacks 2\.weight"):
+        plan.apply(model[:2])
