@@ -17,6 +17,7 @@ BENCHMARKS = (
     "resnet",
     "packed_state",
     "generating",
+    "budget",
     "saved",
     "matmuls",
     "trainer",

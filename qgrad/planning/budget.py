@@ -66,7 +66,8 @@ class BudgetPlan:
     @property
     def remarks(self) -> list[str]:
         """How it did, in sentences."""
-        own = f"{self.bits_per_weight:.3g} bits a weight. Validation loss {self.loss:.4f}, in float {self.float_loss:.4f}."
+        losses = f"Validation loss {self.loss:.4f}, in float {self.float_loss:.4f}."
+        own = f"{self.bits_per_weight:.3g} bits a weight. {losses}"
         if self.uniform is None:
             return [own, "No single format fits the budget."]
         best, loss = self.uniform

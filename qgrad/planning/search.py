@@ -163,8 +163,8 @@ class Search:
     def _remarks(self, losses: list[float]) -> list[str]:
         mean = statistics.fmean(losses)
         remarks = [
-            f"Over {len(losses)} seeds it scores {0 - mean:+.2f}{self.unit} against float on validation data. The noise "
-            f"between seeds is {self._noise:.2f}. That took {self._spent} training runs."
+            f"Over {len(losses)} seeds it scores {0 - mean:+.2f}{self.unit} against float on validation data. The "
+            f"noise between seeds is {self._noise:.2f}. That took {self._spent} training runs."
         ]
         if mean > self.tolerance:
             remarks.append(f"No plan was found within {self.tolerance:g}. This is the nearest; allow more runs.")
