@@ -14,6 +14,7 @@ INCIDENTAL = (
     "planned_for",
     "trainer.checkpoint_every",
     "trainer.checkpoint_minutes",
+    "trainer.keep",
     "trainer.workers",
 )
 
@@ -43,6 +44,9 @@ class AddedKey:
 ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
+    AddedKey("trainer", "keep", "auto"),
+    AddedKey("method", "checkpoint", None),  # which a user's own method did not have
+    AddedKey("method", "refit_preprocessing", False),
     AddedKey("quantizer", "estimator", None),
     AddedKey("", "planned_for", []),
     AddedKey("updates", "fused", False),
