@@ -138,7 +138,7 @@ def plan_budget(
         sum(matrix.bits[which] for matrix, which in zip(matrices, best, strict=True)) / values,
         losses[best],
         measured(validation_loss, {}),
-        single and (codecs[single[0]], losses[single]),
+        None if single is None else (codecs[single[0]], losses[single]),
         rows,
     )
 

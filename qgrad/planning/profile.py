@@ -127,9 +127,9 @@ class Profiler:
         self._step += 1
         if self._step == self._every * _MOST_STEPS:  # keep an even sample, however long the run turns out
             self._every *= 2
-            for by_step in (*self._ends.values(), *self._values.values()):
+            for place, by_step in self._ends.items():
                 for step in [step for step in by_step if step % self._every]:
-                    del by_step[step]
+                    del by_step[step], self._values[place][step]
 
     def finish(self) -> Profile:
         """Remove the hooks, and sum up."""

@@ -95,7 +95,7 @@ def test_bad_input_costs_no_run(cli, arguments, message):
 
 def test_a_budget_plan_is_an_evaluation_of_the_run(cli):
     trained = cli("quantizer=none", steps=40)
-    budget = "--budget", "3.5", "--formats", "int2,int3,int8"
+    budget = "--budget", "3.5", "--formats", "int2,int4,int8"
     outcome = cli("plan", str(trained.folder), *budget, "-o", "conf/experiment/mine.yaml")
     assert outcome.status == 0, outcome.err
     run = run_plan(cli)
@@ -103,7 +103,6 @@ def test_a_budget_plan_is_an_evaluation_of_the_run(cli):
         f"Validation loss {run.summary()['val/loss']:.4f}, in float {trained.summary()['val/loss']:.4f}" in outcome.out
     )
     assert run.summary()["compression/ratio"] >= 32 / 3.5
-    single = cli(
-        "eval", str(trained.folder), "policy=weights_only", "policy.default.bias=null", "quantizer.forward=int3"
-    )
-    assert run.summary()["val/loss"] < single.summary()["val/loss"]
+    matrices = "+policy.rules.matrices={types:[Conv2d,Linear],weight:int2}"
+    single = cli("eval", str(trained.folder), matrices, steps=None).summary()["val/loss"]
+    assert run.summary()["val/loss"] < single and f"int2, has {single:.4f}" in outcome.out

@@ -102,7 +102,7 @@ _Dumper.add_representer(str, _represent)
 
 
 def _flow(value: Any, width: float = float("inf")) -> str:
-    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=width, allow_unicode=True)  # type: ignore[call-overload]
+    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=width, allow_unicode=True)
     return text.strip()[1:-1]
 
 

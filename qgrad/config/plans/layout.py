@@ -102,7 +102,7 @@ class Layout:
             self.kept.append(str(place))
 
     def _places_of(self, model: nn.Module) -> Iterator[tuple[Quantizer, Place, Place]]:
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
         rules = [self._config["policy"].get("default"), *(self._config["policy"].get("rules") or {}).values()]
         if any(rule and (rule.get("ops") or rule.get("attention")) for rule in rules):
             self.kept.append("the sites of calls")
@@ -128,7 +128,7 @@ class Layout:
             if forward not in formats and backward not in formats:
                 continue
             path, role, own = quantizer.site.address
-            governing = {"inherit": True} if self._rules[path] is None else earlier[self._rules[path]]
+            governing: Config = {"inherit": True} if self._rules[path] is None else earlier[self._rules[path]]
             kept = {key: value for key, value in governing.items() if key not in (*SELECTORS, "attention")}
             rule = by_path.setdefault(path, {"match": path, **kept})
             settings = ((policy.get("default") or {}) if governing.get("inherit") else {}) | governing

@@ -73,7 +73,7 @@ class Planner:
         config = _config_to_plan(overrides, config_dir)
         load_imports(config["imports"])
         job, _ = build_job(config)
-        self._config = config | {"planned_for": layers_in(job.parts.model)}
+        self._config: Config = config | {"planned_for": layers_in(job.parts.model)}
         self._layout = Layout(self._config, job.parts)
         if not self._layout.templates:
             raise SettingError(

@@ -62,6 +62,11 @@ def slot(name: str) -> int:
     return names.split().index(name)
 
 
+def with_constants(fields: Any) -> Any:
+    """The same named tuple, for a kernel: Triton 3.6 takes no bare string out of one."""
+    return fields._make(tl.constexpr(each) if isinstance(each, str) else each for each in fields)
+
+
 @contextmanager
 def _with_subnormals() -> Iterator[None]:
     """A record is for the device and is kept, so it must not depend on whether this thread flushes subnormals now."""
@@ -88,9 +93,7 @@ def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple
     with np.errstate(over="ignore"):
         for name, number in numbers.items():
             (record if isinstance(number, float) else record.view(f"i{record.itemsize}"))[slot(name)] = number
-    # Triton 3.6 takes no bare string out of a tuple.
-    form = Form(*(tl.constexpr(each) if isinstance(each, str) else each for each in form))
-    return form, torch.from_numpy(np.concatenate([record, lookup.view(dtype)])).to(device)
+    return with_constants(form), torch.from_numpy(np.concatenate([record, lookup.view(dtype)])).to(device)
 
 
 def _common(element: Element, kind: str, **traits: bool) -> tuple[Form, dict[str, Any]]:

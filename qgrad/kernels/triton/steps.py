@@ -13,13 +13,13 @@ from torch import Tensor
 
 from qgrad.kernels.steps import HEAD_WORDS, OPERAND_WORDS, Batch, Coefficients, Recipe, Storage
 from qgrad.kernels.triton.device import operands
-from qgrad.kernels.triton.records import Form, record_of
+from qgrad.kernels.triton.records import Form, record_of, with_constants
 from qgrad.kernels.triton.runtime import device_function, launch
 
 _PIECE, _VALUES_A_WARP, _ALIGNMENT = 1024, 256, 16
 _ROLES = 6  # weights, gradient, master and three buffers
 
-Held = collections.namedtuple(  # type: ignore[misc]
+Held: Any = collections.namedtuple(
     "Held", [*Form._fields, "at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared"]
 )
 """What decides the instructions for one tensor. It serves as a `Form`, whose kind may be "none", and as a `Tile`.
@@ -42,15 +42,19 @@ class Terms(NamedTuple):
     flags: int
 
 
-@triton.constexpr_function
-def _place(name: str) -> int:
-    """Among a row's float32s."""
-    return 4 + Coefficients._fields.index(name)
+def _place(name: str) -> Any:
+    """Among a row's float32s, which follow two 64-bit words."""
+    return tl.constexpr(4 + Coefficients._fields.index(name))
+
+
+_FACTOR, _SIGN, _DECAY, _RATE, _IS_FIRST = map(_place, ("factor", "sign", "decay", "rate", "is_first"))
+_KEEP, _TAKE, _KEEP_SQUARE, _TAKE_SQUARE = map(_place, ("keep", "take", "keep_square", "take_square"))
+_PER_ROOT, _EPSILON = map(_place, ("per_root", "epsilon"))
 
 
 @device_function
-def _coefficient(row: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    return tl.load(row.to(tl.pointer_type(tl.float32)) + _place(NAME))
+def _coefficient(row: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    return tl.load(row.to(tl.pointer_type(tl.float32)) + PLACE)
 
 
 @device_function
@@ -80,7 +84,7 @@ def _step(
     if TERMS.rule == "copy":
         operands.write(piece, weights, records[1], GRADIENT, WHOLE)
     else:
-        factor, is_first = _coefficient(row, "factor"), _coefficient(row, "is_first") != 0
+        factor, is_first = _coefficient(row, _FACTOR), _coefficient(row, _IS_FIRST) != 0
         gradient = operands.read(piece, was_lost, records[1], GRADIENT, WHOLE) * factor
         if MASTER.at >= 0:
             held = operands.read(piece, was_lost, records[2], MASTER, WHOLE)
@@ -98,14 +102,14 @@ def _step(
             gradient = operands.write(piece, gradient, records[1], GRADIENT, WHOLE)
         elif factor != 1:
             operands.write(piece, gradient, records[1], GRADIENT, WHOLE)
-        gradient = gradient * _coefficient(row, "sign")
+        gradient = gradient * _coefficient(row, _SIGN)
         if TERMS.decay == "gradient":
-            gradient = gradient + weights * _coefficient(row, "decay")
+            gradient = gradient + weights * _coefficient(row, _DECAY)
         elif TERMS.decay == "weights":
-            weights = weights * _coefficient(row, "decay")
-        keep, rate = _coefficient(row, "keep"), _coefficient(row, "rate")
+            weights = weights * _coefficient(row, _DECAY)
+        keep, rate = _coefficient(row, _KEEP), _coefficient(row, _RATE)
         if FIRST.at >= 0:
-            mean = mean * keep + gradient * _coefficient(row, "take")
+            mean = mean * keep + gradient * _coefficient(row, _TAKE)
         if TERMS.rule == "sgd":
             if FIRST.at >= 0:
                 mean = _kept(piece, tl.where(is_first, gradient, mean), records[3], FIRST, TERMS, WHOLE)
@@ -113,12 +117,12 @@ def _step(
             weights = weights - gradient * rate
         else:
             mean = _kept(piece, mean, records[3], FIRST, TERMS, WHOLE)
-            square = square * _coefficient(row, "keep_square") + gradient * _coefficient(row, "take_square") * gradient
+            square = square * _coefficient(row, _KEEP_SQUARE) + gradient * _coefficient(row, _TAKE_SQUARE) * gradient
             square = _kept(piece, square, records[4], SECOND, TERMS, WHOLE)
             if THIRD.at >= 0:
                 square = tl.where((square > largest) | (square != square), square, largest)
                 square = _kept(piece, square, records[5], THIRD, TERMS, WHOLE)
-            divisor = tl.sqrt_rn(square) * _coefficient(row, "per_root") + _coefficient(row, "epsilon")
+            divisor = tl.sqrt_rn(square) * _coefficient(row, _PER_ROOT) + _coefficient(row, _EPSILON)
             weights = weights - tl.div_rn(mean * rate, divisor)
 
         if TERMS.master == "accumulator":
@@ -172,7 +176,7 @@ def _compiled_for(recipe: Recipe, device: torch.device) -> tuple[Any, ...]:
     length, flags = max(_PIECE, recipe.least_piece), 0
     places = list(range(len(recipe.storages)))
     places[2:2] = [-1] * (recipe.master is None)
-    no_form = Form(*(tl.constexpr(each) if isinstance(each, str) else each for each in Form("none", "nearest")))
+    no_form = with_constants(Form("none", "nearest"))
     no_record, records, held = torch.empty(4, dtype=torch.float32, device=device), [], []
     for at in places + [-1] * (_ROLES - len(places)):
         storage = recipe.storages[at] if at >= 0 else Storage(torch.float32)
@@ -180,10 +184,11 @@ def _compiled_for(recipe: Recipe, device: torch.device) -> tuple[Any, ...]:
         records.append(record)
         held.append(_held(storage, form, at, flags, length))
         flags += storage.is_packed
-    rule, decay, *switches = recipe.arithmetic
-    named = [tl.constexpr(name or "none") for name in (rule, decay, recipe.master)]
-    terms = Terms(*named[:2], *switches, named[2], length, recipe.row.size // 8, flags)
-    return tuple(records), terms, *held
+    rule, decay, nesterov, reads_coded = recipe.arithmetic
+    terms = Terms(
+        rule, decay or "none", nesterov, reads_coded, recipe.master or "none", length, recipe.row.size // 8, flags
+    )
+    return tuple(records), with_constants(terms), *held
 
 
 def fused_step(batch: Batch) -> None:

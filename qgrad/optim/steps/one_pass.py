@@ -53,7 +53,7 @@ class OnePass:
         untouched = None
         if member.accumulator is not None:
             master = stepper.accumulators.get(parameter)
-            kept = master and form.usable(master.kept, recipe.storages[MASTER], member.accumulator.codec)
+            kept = form.usable(master and master.kept, recipe.storages[MASTER], member.accumulator.codec)
             if master is None or kept is None or master.is_kahan != member.is_kahan:
                 return False
             master.kept, untouched = kept, master.written.fits(parameter)
@@ -101,7 +101,7 @@ class OnePass:
         for x in held:
             flag = None
             if type(x) is PackedTensor:
-                x, flag = x.packed.data, x.packed.invalid
+                flag, x = x.packed.invalid, x.packed.data
             if not x.is_contiguous():
                 self._copies.append((x, x := x.contiguous()))
             tensors.append(x)

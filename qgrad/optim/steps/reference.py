@@ -91,7 +91,7 @@ class ReferenceStep:
     def _unpack(self, members: list[ParameterSettings], arena: Arena | None) -> list[dict[str, Any]]:
         """Returns what each member had packed."""
         transfers, was_packed = self._transfers, []
-        decode = transfers and functools.partial(transfers.unpack, arena)
+        decode = None if transfers is None else functools.partial(transfers.unpack, arena)
         for member in members:
             state = self.optimizer.state.get(member.parameter, {})
             was_packed.append(self.stepper.packed_state.unpack(member.parameter, state, decode))

@@ -112,6 +112,7 @@ def amd_faults(kernel, takes_logarithms):
     wrong += re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size): +[1-9]\d*", code)
     # Dividing 64-bit integers starts from an estimate in float32, with two more.
     allowed = {"f32": 2 * len(re.findall(r"v_mul_f32\w* \w+, 0x5f7ffffc", code))}
+    allowed["f32"] += 2 * len(re.findall(r"v_sqrt_f32", code))  # an exact root checks its two neighbours
     allowed["f64"] = 7 * len(re.findall(r"v_rsq_f64", code)) + 10**6 * takes_logarithms  # an exact root takes seven
     for kind, extra in allowed.items():
         fused = len(re.findall(rf"v_(?:pk_)?(?:fma|fmac|mac|mad|fmamk|fmaak|madmk)_{kind}", code))
