@@ -23,6 +23,7 @@ _SHORTEST_BLOCK = 8
 
 WEIGHTS, GRADIENT, MASTER = range(3)
 HEAD_WORDS, OPERAND_WORDS = 8, 4
+_NUMBERS = struct.Struct("=11f4x")
 
 
 class Storage(NamedTuple):
@@ -148,7 +149,7 @@ class Recipe:
     @functools.cached_property
     def row(self) -> struct.Struct:
         """The layout of a member in `Batch.table`."""
-        return struct.Struct(f"=2q12f{OPERAND_WORDS * len(self.storages)}q")
+        return struct.Struct(f"=2q{_NUMBERS.size}s{OPERAND_WORDS * len(self.storages)}q")
 
 
 class Member(NamedTuple):
@@ -206,12 +207,16 @@ class Batch(NamedTuple):
         The size, the address of `untouched`, and the coefficients; then each tensor's address, its length in bytes,
         its key and the address of its flag. An address of 0 stands for None.
         """
-        pack, rows = self.recipe.row.pack, []
+        pack, rows, last, numbers = self.recipe.row.pack, [], None, b""
+        places = range(len(self.recipe.storages))
         for size, tensors, keys, flags, coefficients, untouched in self.members:
+            if coefficients is not last:
+                last, numbers = coefficients, _NUMBERS.pack(*coefficients)
             operands: list[int] = []
-            for x, key, lost in zip(tensors, keys, flags, strict=True):
-                operands += x.data_ptr(), x.nbytes, key, 0 if lost is None else lost.data_ptr()
-            rows.append(pack(size, 0 if untouched is None else untouched.data_ptr(), *coefficients, 0.0, *operands))
+            for at in places:
+                x, lost = tensors[at], flags[at]
+                operands += x.data_ptr(), x.nbytes, keys[at], 0 if lost is None else lost.data_ptr()
+            rows.append(pack(size, 0 if untouched is None else untouched.data_ptr(), numbers, *operands))
         return b"".join(rows)
 
     def note_writes(self) -> None:

@@ -1,7 +1,7 @@
 """Keeps an optimizer's buffers packed between steps, and unpacks a few parameters' at a time."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -109,18 +109,17 @@ class PackedState:
         self._held.setdefault(parameter, {})[name] = entry
         state[name] = entry.packed.data if isinstance(entry, PackedTensor) else [item.packed.data for item in entry]
 
-    def unpack(
-        self,
-        parameter: Tensor,
-        state: dict[str, Any],
-        decode: Callable[[Tensor, str, PackedTensor], Tensor] | None = None,
-    ) -> dict[str, PackedTensor | list[PackedTensor]]:
-        """Put values in the place of the bytes, and return what was held. `decode` is a quicker way to get them."""
-        entries = self.entries(parameter, state)
-        self._held.pop(parameter, None)
+    def take(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
+        """The `entries`, for one who is about to put values in their place."""
+        held = self._held.pop(parameter, None)
+        return {name: entry for name, entry in held.items() if holds_bytes(state.get(name))} if held else {}
+
+    def unpack(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
+        """Put values in the place of the bytes, and return what was held."""
+        entries = self.take(parameter, state)
         for name, entry in entries.items():
             if isinstance(entry, PackedTensor):
-                state[name] = entry.decode(parameter) if decode is None else decode(parameter, name, entry)
+                state[name] = entry.decode(parameter)
             else:
                 state[name] = [item.decode(parameter) for item in entry]
         return entries
@@ -158,4 +157,4 @@ def _padded(count: int) -> int:
 def holds_bytes(value: Any) -> bool:
     """Whether an entry of the state is packed."""
     first = value[0] if type(value) is list and value else value
-    return isinstance(first, Tensor) and first.dtype is torch.uint8
+    return getattr(first, "dtype", None) is torch.uint8

@@ -19,9 +19,8 @@ from qgrad.kernels.triton.runtime import device_function, launch
 _PIECE, _VALUES_A_WARP, _ALIGNMENT = 1024, 256, 16
 _ROLES = 6  # weights, gradient, master and three buffers
 
-Held: Any = collections.namedtuple(
-    "Held", [*Form._fields, "at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared"]
-)
+_OWN_FIELDS = ("at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared")
+Held = collections.namedtuple("Held", Form._fields + _OWN_FIELDS)  # type: ignore[misc]
 """What decides the instructions for one tensor. It serves as a `Form`, whose kind may be "none", and as a `Tile`.
 
 `at` is its place in a row, or -1 if there is no such tensor, and `flag` that among the packed ones. `bits` is 0 unless
@@ -167,7 +166,7 @@ def _held(storage: Storage, form: Form, at: int, flag: int, length: int) -> Any:
     bits = element.bits if element is not None and storage.is_packed and element.bits in (4, 8) else 0
     dtype = tl.constexpr(str(storage.dtype).removeprefix("torch."))
     layout = element.scale_bits // 8 if element else 0, length, (1, length // block, block), (False, False, True)
-    return Held(*form, at, flag, dtype, bits, *layout)
+    return Held._make((*form, at, flag, dtype, bits, *layout))
 
 
 @functools.lru_cache(maxsize=256)

@@ -99,8 +99,8 @@ class Inventory:
         buffers = describe(member.parameter, state)
         if member.parameter.dim() == 0 and self._elementwise:  # counters have its shape too
             buffers = {name: name in self._elementwise for name in buffers}
-        found = {name: member.buffers.codec_for(name, is_elementwise) for name, is_elementwise in buffers.items()}
-        return {name: codec for name, codec in found.items() if codec is not None}
+        codec_for = member.buffers.codec_for
+        return {name: code for name, whole in buffers.items() if (code := codec_for(name, whole)) is not None}
 
 
 def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:

@@ -97,7 +97,8 @@ class OnePass:
     def _member(
         self, size: int, held: list[Any], keys: list[int], numbers: Coefficients, untouched: Tensor | None
     ) -> Member:
-        tensors, lost = [], []
+        tensors: list[Tensor] = []
+        lost: list[Any] = []
         for x in held:
             flag = None
             if type(x) is PackedTensor:

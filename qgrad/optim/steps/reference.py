@@ -1,6 +1,5 @@
 """The reference step: code the gradients, unpack the state, take the stock step, and code it all again."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -90,13 +89,11 @@ class ReferenceStep:
 
     def _unpack(self, members: list[ParameterSettings], arena: Arena | None) -> list[dict[str, Any]]:
         """Returns what each member had packed."""
-        transfers, was_packed = self._transfers, []
-        decode = None if transfers is None else functools.partial(transfers.unpack, arena)
-        for member in members:
-            state = self.optimizer.state.get(member.parameter, {})
-            was_packed.append(self.stepper.packed_state.unpack(member.parameter, state, decode))
-        if transfers is not None:
-            transfers.run()
+        states = [(member.parameter, self.optimizer.state.get(member.parameter, {})) for member in members]
+        if self._transfers is None:
+            return [self.stepper.packed_state.unpack(parameter, state) for parameter, state in states]
+        was_packed = [self._transfers.unpack(parameter, state, arena) for parameter, state in states]
+        self._transfers.run()
         return was_packed
 
     @contextmanager
@@ -170,12 +167,14 @@ class ReferenceStep:
         spares = was_packed if was_packed and stepper.packed_state.claim(parameter) else {}
         for name, codec in codecs.items():
             if self._transfers is not None:
-                key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
+                key = 0
+                if codec.may_draw_random_bits:
+                    key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
                 if self._transfers.pack(parameter, state, name, codec, key, spares.get(name)):
                     continue
             self._code_buffer(member, state, name, codec)
-        for name in was_packed:
-            if name not in codecs and isinstance(state.get(name), Tensor) and state[name].is_floating_point():
+        for name in was_packed.keys() - codecs.keys():
+            if isinstance(state.get(name), Tensor) and state[name].is_floating_point():
                 state[name] = state[name].clone()  # it has lost its codec, and must leave the arena
 
     def _code_buffer(self, member: ParameterSettings, state: dict[str, Any], name: str, codec: Codec) -> None:

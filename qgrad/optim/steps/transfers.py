@@ -31,6 +31,7 @@ class Transfers:
         self._batches: dict[Recipe, list[Member]] = defaultdict(list)
         self._packed: list[tuple[Tensor, dict[str, Any], str, PackedTensor, Tensor, int]] = []
         self._lost = torch.zeros((), dtype=torch.bool, device="cpu")
+        self._reading, self._writing = (self._lost, None), (None, self._lost)
 
     def _recipe(self, codec: Codec, packs: bool) -> Recipe | None:
         if (known := self._recipes.get((id(codec), packs))) is None:
@@ -39,16 +40,22 @@ class Transfers:
             known = self._recipes[id(codec), packs] = codec, storage and recipe_of(Arithmetic("copy"), storages)
         return known[1]
 
-    def unpack(self, arena: Arena | None, parameter: Tensor, name: str, entry: PackedTensor) -> Tensor:
-        """The values of a buffer, which may be there only after `run`."""
-        packed, shape, size = entry.packed, parameter.shape, parameter.numel()
-        out = None if arena is None or entry.shape != shape else arena.take(name, parameter, size)
-        is_plain = size and _is_plain(parameter) and entry.holds(packed.codec, shape, _CPU) and not packed.invalid
-        if not is_plain or (recipe := self._recipe(packed.codec, False)) is None:
-            return entry.decode(parameter, out)
-        values = torch.empty_like(parameter, dtype=torch.float32) if out is None else out.view(entry.shape)
-        self._batches[recipe].append(Member(size, (packed.data, values), (0, 0), (self._lost, None)))
-        return values
+    def unpack(self, parameter: Tensor, state: dict[str, Any], arena: Arena | None) -> dict[str, Any]:
+        """`PackedState.unpack`. The values may be there only after `run`."""
+        entries, shape, size = self._packed_state.take(parameter, state), parameter.shape, parameter.numel()
+        is_plain = size and parameter.is_cpu and parameter.is_contiguous() and dispatch.can_address(parameter)
+        for name, entry in entries.items():
+            if not isinstance(entry, PackedTensor):
+                state[name] = [item.decode(parameter) for item in entry]
+                continue
+            packed, out = entry.packed, arena.take(name, parameter, size) if arena and entry.shape == shape else None
+            is_usual = is_plain and entry.holds(packed.codec, shape, _CPU) and not packed.invalid
+            if not is_usual or (recipe := self._recipe(packed.codec, False)) is None:
+                state[name] = entry.decode(parameter, out)
+                continue
+            values = state[name] = torch.empty_like(parameter, dtype=torch.float32) if out is None else out.view(shape)
+            self._batches[recipe].append(Member(size, (packed.data, values), (0, 0), self._reading))
+        return entries
 
     def pack(self, parameter: Tensor, state: dict[str, Any], name: str, codec: Codec, key: int, spare: Any) -> bool:
         """Have `run` put bytes in the place of a buffer, those of `spare` if they fit. False if it cannot."""
@@ -63,7 +70,7 @@ class Transfers:
         ):
             data = x.new_empty(recipe.storages[1].nbytes(size), dtype=torch.uint8)
             spare = PackedTensor.of_bytes(codec, data, x.shape, False)
-        self._batches[recipe].append(Member(size, (x, spare.packed.data), (0, key), (None, self._lost)))
+        self._batches[recipe].append(Member(size, (x, spare.packed.data), (0, key), self._writing))
         self._packed.append((parameter, state, name, spare, x, key))
         return True
 
@@ -79,7 +86,3 @@ class Transfers:
         self._batches.clear()
         self._packed.clear()
         self._lost.zero_()
-
-
-def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.is_contiguous() and dispatch.can_address(x)
