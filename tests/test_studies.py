@@ -4,10 +4,13 @@ import csv
 import statistics
 from pathlib import Path
 
+import pandas
 import pytest
 import yaml
 from sample_data import overrides
 
+from experiments.planned_bits import __main__ as planned_bits
+from experiments.planned_bits.results import table_of
 from experiments.studies.__main__ import main
 from experiments.studies.catalogue import STUDIES
 
@@ -68,3 +71,18 @@ def test_the_committed_table_is_that_of_three_seeds_of_every_case(name):
             shown = page.partition(f"\n| {case} | {len(scores)} of 3 | ")[2].split()[0].rstrip("%")
             factor, last_place = (1, 1e-4) if key.endswith("loss") else (100, 1e-2)
             assert float(shown) == pytest.approx(factor * statistics.mean(scores), abs=last_place)
+
+
+@pytest.mark.slow
+def test_planned_bits_runs_through(tmp_path, monkeypatch):
+    monkeypatch.setattr(planned_bits, "PLANS", {"bits8": ("--bits", "8")})
+    small = [*overrides("fashion_mnist", tmp_path), "trainer.max_steps=2", "trainer.batch_size=12"]
+    places = ["--runs", str(tmp_path / "runs"), "--out", str(tmp_path / "out")]
+    planned_bits.main([*small, *places, "--models", "mlp", "--widths", "12", "--seeds", "5"])
+    found = [(row["case"], row["bits"], row["status"]) for row in results(tmp_path / "out")]
+    assert found == [("--bits 8", "8", "finished"), ("float32", "32", "finished"), ("q4.8:sr", "12", "finished")]
+
+
+def test_the_table_of_planned_bits_is_that_of_its_results():
+    folder = ROOT / "experiments/planned_bits"
+    assert table_of(pandas.read_csv(folder / "results.csv")) in (folder / "README.md").read_text(encoding="utf-8")

@@ -1,6 +1,5 @@
 """Where a tensor can be cut so that its pieces, each coded alone, get what the whole would; and the pieces' bytes."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,11 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from qgrad.codecs.coding import Coding
-from qgrad.codecs.formats.element import KernelCodec
+from qgrad.codecs.formats.element import KernelCodec, is_as_built
 from qgrad.codecs.packed import Packed
 from qgrad.kernels.layout import Grouping
-
-_CODING_METHODS = {"__call__", "encode", "round_trip", "overwrite", "pack", "unpack", "given_range", "size_bits"}
 
 
 def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
@@ -24,7 +21,7 @@ def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
     A piece keeps the tensor's axes, and takes its key from `key_from`.
     """
     codec, axis = coding
-    if not isinstance(codec, KernelCodec) or _has_a_users_code(type(codec).__mro__):
+    if not isinstance(codec, KernelCodec) or not is_as_built(type(codec)):
         return None
     if codec.scale is None:
         return 1
@@ -36,11 +33,6 @@ def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
     if along is not None and isinstance(codec.scale, int):
         return row * codec.scale if along == 0 else row
     return row if along == 0 else None
-
-
-@functools.cache
-def _has_a_users_code(bases: tuple[type, ...]) -> bool:
-    return any(_CODING_METHODS & vars(base).keys() for base in bases if not base.__module__.startswith("qgrad."))
 
 
 def cut(whole: Packed, start: int, shape: Sequence[int]) -> Packed:

@@ -1,5 +1,6 @@
 """What the codecs that round each value onto a fixed set have in common: the scale."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +31,17 @@ from qgrad.limits import LONGEST_SPAN
 Scale = str | int | None
 
 SCALE_RULES = ("float32", "pow2_floor", "pow2_ceil", "two_level", "two_level_normal")
-# A subclass that overrides one of these cannot be left to a kernel that knows only its format.
-_CODING_METHODS = ("__call__", "round_trip", "overwrite", "encode", "pack", "unpack", "grouping_of", "given_range")
+_CODING_METHODS = {
+    *("__call__", "round_trip", "overwrite", "encode", "pack", "unpack", "size_bits"),
+    *("clipped", "round_and_find_clipped", "grouping_of", "given_range"),
+}
+
+
+@functools.cache
+def is_as_built(cls: type[Codec]) -> bool:
+    """Whether no user's class overrides how it codes, so that a kernel which knows only the format can stand in."""
+    owners = (next(base for base in cls.__mro__ if name in vars(base)) for name in _CODING_METHODS)
+    return all(owner.__module__.startswith("qgrad.") for owner in owners)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,11 +230,9 @@ class ElementCodec(RoundingCodec, KernelCodec):
         return dispatch.round_and_find_clipped(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def _on_kernels(self, x: Tensor, axis: int | None) -> tuple[Element, Grouping | None, Tensor | None] | None:
-        cls = type(self)
-        if cls.round_and_find_clipped is not ElementCodec.round_and_find_clipped or x.dtype not in DTYPES:
+        if not is_as_built(type(self)) or x.dtype not in DTYPES:
             return None
-        is_own = cls.pack is KernelCodec.pack and cls.unpack is KernelCodec.unpack and cls.encode is Codec.encode
-        return (self._elements[x.dtype], *self._scaling(x, axis)) if is_own else None
+        return self._elements[x.dtype], *self._scaling(x, axis)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -244,8 +252,7 @@ class ElementCodec(RoundingCodec, KernelCodec):
     @property
     def local_format(self) -> tuple[Element, int] | None:
         element = self.element()
-        is_as_built = all(getattr(type(self), name) is getattr(ElementCodec, name) for name in _CODING_METHODS)
-        if not is_as_built or isinstance(self.scale, str) or element.scale_rule == "two_level":
+        if not is_as_built(type(self)) or isinstance(self.scale, str) or element.scale_rule == "two_level":
             return None
         return None if element.needs_float64 else (element, self.scale or 0)
 
