@@ -42,6 +42,7 @@ hydra:
         qgrad -m KEY=A,B [...]            train once per combination
         qgrad sites [KEY=VALUE ...]       show what would be quantized, without training
         qgrad report DIR                  tabulate and plot a run or a sweep
+        qgrad explain DIR                 say what went wrong in a run, and what to try
         qgrad formats [NAME ...]          show the range, step and bits of number formats
         qgrad doctor                      check and time the kernels on each device
         qgrad --hydra-help                Hydra's own flags, such as --config-dir

@@ -3,9 +3,11 @@
 import argparse
 import errno
 import itertools
+import json
 import sys
 from collections.abc import Sequence
 
+from qgrad.analysis.findings.verdict import explanations
 from qgrad.codecs.names.catalogue import describe_formats
 from qgrad.common.files import is_out_of_room
 from qgrad.config.building.job import build_job
@@ -29,7 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
             with plain_warnings():
-                if arguments[:1] != ["report"]:  # its arguments are folders, whose names may hold an equals sign
+                if arguments[:1] not in (
+                    ["report"],
+                    ["explain"],
+                ):  # their arguments are folders, whose names may hold an equals sign
                     prepare(overrides, _config_dir(arguments))
                     warn_of_overlays(overrides, _config_dir(arguments))
                 _dispatch(arguments)
@@ -64,6 +69,7 @@ def _config_dir(arguments: list[str]) -> str | None:
 
 def _dispatch(arguments: list[str]) -> None:
     commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor}
+    commands["explain"] = _explain
     if not arguments or not arguments[0].isidentifier():
         launch(arguments)
     elif arguments[0] in commands:
@@ -93,11 +99,27 @@ def _report(arguments: list[str]) -> None:
     parser.add_argument("--by", type=_keys, metavar="KEY,...", help="the settings that name a config")
     parser.add_argument("--over", type=_keys, default=["seed"], metavar="KEY,...", help="the settings to pool: seed")
     parser.add_argument("--group", help="only the runs of this sweep")
+    parser.add_argument("--baseline", metavar="LABEL", help="the config that curves are set against; by default float")
     options = vars(parser.parse_intermixed_args(arguments))
     from qgrad.analysis import report  # training should not wait for pandas and matplotlib
 
     sources = options.pop("sources")
     print(f"Report: {report(sources[0] if len(sources) == 1 else sources, **options)}")
+
+
+def _explain(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("qgrad explain", description="Say what went wrong in a run, and what to try.")
+    parser.add_argument("sources", nargs="+", metavar="DIR", help="a run, a folder with runs, or wandb:ENTITY/PROJECT")
+    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    parser.add_argument("--group", help="only the runs of this sweep")
+    options = parser.parse_intermixed_args(arguments)
+    runs = explanations(options.sources, options.group)
+    if options.json:
+        print(json.dumps([finding.plain() for run in runs for finding in run.findings], indent=2))
+    else:
+        print(
+            "\n\n".join(f"== {run.record.location} ({run.record.name})\n" * (len(runs) > 1) + str(run) for run in runs)
+        )
 
 
 def _keys(text: str) -> list[str]:

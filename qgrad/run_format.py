@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 FORMAT_VERSION = 1
+SITES_BY_STEP, SITES_BY_STEP_VERSION = "sites_by_step.jsonl", 1
 # What cannot change a run's figures, and so may differ when it is started again.
 INCIDENTAL = (
     "codecs",
@@ -42,6 +43,7 @@ class AddedKey:
 ADDED_KEYS = (
     AddedKey("trainer", "tf32", False),
     AddedKey("trainer", "deterministic", True),
+    AddedKey("trainer", "compare_every", 0),
     AddedKey("quantizer", "estimator", None),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),

@@ -157,7 +157,7 @@ def cli(tmp_path, monkeypatch, capsys):
         folder = folder or tmp_path / f"run{next(runs)}"
         extra = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
         extra += [f"logger={logger}"] * bool(logger) + [f"trainer.max_steps={steps}"] * bool(steps)
-        is_command = bool(arguments) and arguments[0] in ("sites", "formats", "report", "doctor")
+        is_command = bool(arguments) and arguments[0] in ("sites", "formats", "report", "doctor", "explain")
         status = main([*arguments] if is_command else [*arguments, *extra])
         return Outcome(status, capsys.readouterr(), folder)
 

@@ -1,22 +1,43 @@
-"""Logged runs as DataFrames, their means over seeds, plots and a report."""
+"""Logged runs as DataFrames, their means over seeds, what went wrong in them, plots and a report."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qgrad.analysis.frames import load_history, load_runs, load_sites
-from qgrad.analysis.seeds import aggregate
-
 if TYPE_CHECKING:
+    from qgrad.analysis.findings.finding import Finding
+    from qgrad.analysis.findings.verdict import explain
+    from qgrad.analysis.frames import load_history, load_runs, load_sites
     from qgrad.analysis.page import report
     from qgrad.analysis.plots.curves import plot_curves
+    from qgrad.analysis.plots.exponents import plot_exponents
     from qgrad.analysis.plots.pareto import plot_pareto
     from qgrad.analysis.plots.site_map import plot_sites
+    from qgrad.analysis.seeds import aggregate
 
-__all__ = ["aggregate", "load_history", "load_runs", "load_sites", "plot_curves", "plot_pareto", "plot_sites", "report"]
+__all__ = [
+    "Finding",
+    "aggregate",
+    "explain",
+    "load_history",
+    "load_runs",
+    "load_sites",
+    "plot_curves",
+    "plot_exponents",
+    "plot_pareto",
+    "plot_sites",
+    "report",
+]
 
-# These import matplotlib, which a script that only loads runs should not wait for.
-_DRAWING = {
+# A script that only loads runs should not wait for matplotlib, nor a run that explains itself for pandas.
+_HOMES = {
+    "Finding": "findings.finding",
+    "aggregate": "seeds",
+    "explain": "findings.verdict",
+    "load_history": "frames",
+    "load_runs": "frames",
+    "load_sites": "frames",
     "plot_curves": "plots.curves",
+    "plot_exponents": "plots.exponents",
     "plot_pareto": "plots.pareto",
     "plot_sites": "plots.site_map",
     "report": "page",
@@ -24,8 +45,8 @@ _DRAWING = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _DRAWING:
-        return getattr(importlib.import_module(f"{__name__}.{_DRAWING[name]}"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 

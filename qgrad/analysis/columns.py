@@ -5,16 +5,17 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from qgrad.errors import SettingError, choices
+from qgrad.metrics.details import DETAILS
 from qgrad.run_format import INCIDENTAL
 
 Names = str | Sequence[str]
 IDENTITY = ("run", "name", "group", "location", "status")
 BITS = "compression/bits"
 SITE = ("path", "role", "parameter", "tag", "codec")
-SITE_FIGURES = ("orig_size", "new_size", "ratio", "clipped", "underflow", "sqnr_db", "min", "max", "int_bits")
+SITE_FIGURES = ("orig_size", "new_size", "ratio", "clipped", "underflow", "sqnr_db", "min", "max", "int_bits", *DETAILS)
 _BOOKKEEPING = (*IDENTITY, "error", "step", "epoch")
 # These decide how a run is carried out and recorded, not what is trained. `codecs` follows from the other keys.
-_INCIDENTAL = (*INCIDENTAL, "trainer.resume", "trainer.save_packed", "trainer.export_integers")
+_INCIDENTAL = (*INCIDENTAL, "trainer.resume", "trainer.save_packed", "trainer.export_integers", "trainer.compare_every")
 
 
 def is_figure(column: str) -> bool:

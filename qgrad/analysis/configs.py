@@ -17,6 +17,8 @@ from qgrad.errors import SettingError
 from qgrad.run_format import outdated
 
 _ABSENT = object()
+# A whole value is read as one number. Within a name, each run of digits is one, and only a format's may be negative.
+_NUMBER = re.compile(r"((?<=[=\[,])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?![\w.])|(?<=[q.])-\d+|\d+)", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,16 @@ def split(runs: pd.DataFrame, by: Names | None = None, over: Names = "seed") -> 
         for number, rows in enumerate(groups)
     ]
     return configs + [Config(runs["location"][at], {}, runs, [at]) for at in runs.index[unknown]]
+
+
+def in_numerical_order(configs: list[Config]) -> list[Config]:
+    """By label, with lr=5e-05 before lr=0.01, and q4.4 before q4.12. For legends."""
+
+    def key(config: Config) -> list[Any]:
+        parts = _NUMBER.split(config.label)
+        return [float(part) if at % 2 else part for at, part in enumerate(parts)]
+
+    return sorted(configs, key=key)
 
 
 def show(value: Any) -> str:

@@ -14,7 +14,7 @@ import yaml
 from qgrad.analysis.records import Record, Rows, Unreadable, check_version, checked_summary, flat_config, parse_rows
 from qgrad.errors import SettingError
 from qgrad.limits import check_yaml
-from qgrad.run_format import with_order
+from qgrad.run_format import SITES_BY_STEP, with_order
 
 _FILES = {"config.yaml", "run.json", "metrics.jsonl", "summary.json"}
 
@@ -31,6 +31,9 @@ class FolderRecord(Record):
     def sites_file(self) -> bytes:
         return _content(self.location, "sites.jsonl")
 
+    def site_history_file(self) -> bytes | None:
+        return _content(self.location, SITES_BY_STEP) if Path(self.location, SITES_BY_STEP).exists() else None
+
 
 def read_folders(root: str | os.PathLike[str]) -> list[Record]:
     """The runs in and under `root`, with job 2 before job 10."""
@@ -38,7 +41,7 @@ def read_folders(root: str | os.PathLike[str]) -> list[Record]:
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
         raise SettingError(f"{path} {problem}. Name a run's or a sweep's folder, or wandb:ENTITY/PROJECT.")
-    records = [_read(folder) for folder in _run_folders(str(path.resolve()), set())]
+    records = [read_folder(folder) for folder in _run_folders(str(path.resolve()), set())]
     if not records:
         raise SettingError(f"There is no run in or under {path}. A run's folder has a run.json and a summary.json.")
     return records
@@ -63,7 +66,8 @@ def _run_folders(folder: str, seen: set[str], is_job: bool = False) -> Iterator[
         yield from _run_folders(path, seen, "multirun.yaml" in names)
 
 
-def _read(folder: str) -> Record:
+def read_folder(folder: str) -> Record:
+    """The one run in `folder`."""
     record = FolderRecord(folder)
     try:
         identity = _mapping(folder, "run.json", json.loads)

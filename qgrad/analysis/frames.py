@@ -13,7 +13,7 @@ from qgrad.analysis.folders import read_folders
 from qgrad.analysis.records import Record, Rows, Unreadable
 from qgrad.analysis.wandb_runs import read_wandb
 from qgrad.codecs.base import FLOAT_BITS
-from qgrad.errors import SettingError, choices
+from qgrad.errors import SettingError, check_flag, choices
 
 Place = str | os.PathLike[str]
 Source: TypeAlias = Place | Iterable[Place] | pd.DataFrame
@@ -43,14 +43,16 @@ def load_history(source: Source, keys: Names | None = None, group: str | None = 
     return history_frame(read(source, group), keys)
 
 
-def load_sites(source: Source, group: str | None = None) -> pd.DataFrame:
+def load_sites(source: Source, group: str | None = None, by_step: bool = False) -> pd.DataFrame:
     """One row per run, site and direction, as in `Meter.by_site`, with the run's identity and config.
 
     Args:
         source: As for `load_runs`.
         group: As for `load_runs`.
+        by_step: A row for each measured or compared `step` too, in place of the sums over all of them.
     """
-    return sites_frame(read(source, group))
+    check_flag("by_step", by_step)
+    return sites_frame(read(source, group), by_step)
 
 
 def read(source: Source, group: str | None = None) -> list[Record]:
@@ -108,15 +110,24 @@ def history_frame(records: list[Record], keys: Names | None = None) -> pd.DataFr
     return _joined(records, owners, _figures(rows, ("step", "epoch")))
 
 
-def sites_frame(records: list[Record]) -> pd.DataFrame:
+def sites_frame(records: list[Record], by_step: bool = False) -> pd.DataFrame:
     """The frame of `load_sites`."""
-    owners, rows, problems = _gather(records, lambda record: record.sites())
+    owners, rows, problems = _gather(records, _sites_by_step if by_step else lambda record: record.sites())
     _warn(problems, "The sites of {} cannot be read:")
-    table = _figures(rows, (*SITE, *SITE_FIGURES)).astype(dict.fromkeys(SITE_FIGURES, float))
+    table = _figures(rows, (*("step", "epoch") * by_step, *SITE, *SITE_FIGURES))
+    table = table.astype({name: float for name in SITE_FIGURES if name not in ("is_scaled", "exponent_counts")})
+    table["exponent_counts"] = pd.Series([tuple(row.get("exponent_counts") or ()) for row in rows], dtype=object)
     # Null stands for either infinity. It is the good one if nothing was lost, since an overflow counts as clipped.
     is_exact = table["sqnr_db"].isna() & (table["clipped"] == 0) & (table["underflow"] == 0) & table["min"].notna()
     table.loc[is_exact, "sqnr_db"] = math.inf
     return _joined(records, owners, table)
+
+
+def _sites_by_step(record: Record) -> Rows:
+    rows = record.sites_by_step()
+    if rows is None and "compression/orig_size" in record.summary and record.summary.get("step"):
+        raise Unreadable("It has no sites_by_step.jsonl, as no run of release 0.1.0 has. Leave out by_step.")
+    return rows or []
 
 
 def _gather(records: list[Record], rows_of: Callable[[Record], Rows]) -> tuple[list[int], Rows, dict[str, str]]:

@@ -15,22 +15,29 @@ from matplotlib.figure import Figure
 
 from qgrad.analysis.columns import BITS, Names, is_figure, lower_is_better, main_score
 from qgrad.analysis.configs import Config, show, split
+from qgrad.analysis.findings.finding import Finding
+from qgrad.analysis.findings.verdict import Explanation, explain_record
 from qgrad.analysis.frames import Place, Source, history_frame, read, runs_frame, sites_frame
-from qgrad.analysis.plots.curves import draw_curves
+from qgrad.analysis.plots.curves import Baseline, draw_curves, find_baseline
 from qgrad.analysis.plots.drawing import legend_label
+from qgrad.analysis.plots.exponents import draw_exponents
 from qgrad.analysis.plots.pareto import draw_pareto
 from qgrad.analysis.plots.site_map import draw_sites
-from qgrad.analysis.records import Record
+from qgrad.analysis.records import Record, Unreadable
 from qgrad.analysis.seeds import summarize
 from qgrad.common.files import replacing
 from qgrad.common.tables import format_table
 from qgrad.errors import SettingError
 
 _CURVES_A_PLOT, _MOST_CURVES, _MOST_MAPS, _DPI = 8, 40, 12, 140
+_MOST_EXPLAINED, _MOST_HISTOGRAMS, _SITES_A_HISTOGRAM = 40, 4, 3
+_MEASURED = {"compression/orig_size", "numerics/sum_overflow"}
+_TOLD = ("failed", "unreadable")
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 76em; margin: 2em auto;
   padding: 0 1em }
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.2em; margin-top: 2em }
+h3 { font-size: 1em; margin: 1em 0 0 }
 div { overflow-x: auto } img { max-width: 100%; display: block; margin: 1em 0 } summary { cursor: pointer }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.5em 0 }
 th, td { text-align: left; vertical-align: top; padding: 0.2em 1.2em 0.2em 0; border-bottom: 1px solid #ddd }
@@ -38,14 +45,20 @@ th, td { text-align: left; vertical-align: top; padding: 0.2em 1.2em 0.2em 0; bo
 
 
 def report(
-    source: Source, output: Place | None = None, by: Names | None = None, over: Names = "seed", group: str | None = None
+    source: Source,
+    output: Place | None = None,
+    by: Names | None = None,
+    over: Names = "seed",
+    group: str | None = None,
+    baseline: Baseline | None = None,
 ) -> Path:
-    """Print the configs, the best by validation first, and write a page with that table and the plots.
+    """Print the configs, the best by validation first, and write a page with that table, findings and plots.
 
     Args:
         source, group: As for `load_runs`.
         output: By default report.html, in `source` if that is one folder and otherwise in the working directory.
         by, over: As for `aggregate`.
+        baseline: As for `plot_curves`; by default the config in float, if there is just one.
 
     Returns:
         The page's path.
@@ -57,10 +70,17 @@ def report(
             raise SettingError("There is no run to report on.")
         runs = runs_frame(records)
         configs = _ranked(split(runs, by, over), main_score(runs))
+        reference = _float_config(configs) if baseline is None else find_baseline(configs, baseline)
         overview, counts = _overview(runs, configs), _counts(runs)
         print(f"{format_table(*overview)}\n\n{counts}")
+        explained = _explained(records, configs)
+        if troubled := [config for config in explained if explained[config]]:
+            rows = [(config.label, explained[config][0].findings[0].finding) for config in troubled]
+            print(f"\n{format_table(('config', 'first finding'), rows)}")
         with plt.ioff():
-            sections = [*_pareto(runs, configs), *_curves(records, configs), *_maps(records, configs)]
+            sections = [*_findings(explained, len(configs)), *_pareto(runs, configs)]
+            sections += [*_curves(records, configs, reference), *_maps(records, configs)]
+            sections += _histograms(records, explained)
     for warning in caught or ():
         warnings.warn(warning.message, stacklevel=2)
     notes = dict.fromkeys(str(warning.message) for warning in caught or () if warning.category is UserWarning)
@@ -127,6 +147,70 @@ def _mean_and_spread(row: pd.Series, key: str) -> str:
     return f"{mean:{form}}" + f" ± {spread:{form.replace('#.4g', '.2g')}}" * is_shown
 
 
+def _float_config(configs: list[Config]) -> Config | None:
+    names = [column for column in configs[0].everyone if column.startswith("codecs.") and column.endswith(".name")]
+    finished = [config for config in configs if "finished" in config.endings]
+    in_float = [config for config in finished if all(pd.isna(config.column(name)[0]) for name in names)]
+    return in_float[0] if len(in_float) == 1 and len(configs) > 1 else None
+
+
+def _explained(records: list[Record], configs: list[Config]) -> dict[Config, list[Explanation]]:
+    """The runs that have findings, in the worst configs, which have the most to explain. They stay in their order."""
+    explained = {}
+    for config in configs[-_MOST_EXPLAINED:]:
+        # The page tells of the others' errors elsewhere.
+        own = [record for record in _records_of(records, [config]) if record.summary["status"] not in _TOLD]
+        explained[config] = [each for each in map(explain_record, own) if each.findings]
+    return explained
+
+
+def _findings(explained: dict[Config, list[Explanation]], configs: int) -> Iterator[str]:
+    yield _tag("h2", "Findings")
+    if not any(explained.values()):
+        yield _tag("p", "Nothing was found.")
+    for number, (config, runs) in enumerate(pair for pair in explained.items() if pair[1]):
+        which = f"{len(runs)} of {len(config.rows)} runs have findings. These are of {runs[0].record.location}."
+        parts = [_tag("p", f"{which} {runs[0].outcome}" if len(config.rows) > 1 else runs[0].outcome)]
+        parts += [_finding(finding) for finding in runs[0].findings]
+        yield _folded(f"{config.label}: {runs[0].findings[0].finding}", "".join(parts), is_open=number < 3)
+    if len(explained) < configs:
+        yield _tag("p", f"These are of the worst {len(explained)} of {configs} configs. `qgrad explain` takes any.")
+
+
+def _finding(finding: Finding) -> str:
+    rows = (f"<tr>{_tag('th', name)}{_tag('td', text)}</tr>" for name, text in finding.details().items())
+    return f"{_tag('h3', finding.finding)}<div><table>{''.join(rows)}</table></div>"
+
+
+def _histograms(records: list[Record], explained: dict[Config, list[Explanation]]) -> Iterator[str]:
+    """The sites of each first finding. Without findings, the noisiest sites of the worst configs."""
+    images: list[str] = []
+    worst_first = list(explained)[::-1]
+    for config in sorted(worst_first, key=lambda config: not explained[config]):
+        runs = explained[config]
+        record = runs[0].record if runs else _records_of(records, [config])[0]
+        if len(images) == _MOST_HISTOGRAMS or not _has_site_history(record):
+            continue
+        sites = sites_frame([record], by_step=True)
+        if runs and (addresses := runs[0].findings[0].addresses[:_SITES_A_HISTOGRAM]):
+            wanted = [(address["path"], address["role"], address["tag"]) for address in addresses]
+            sites = sites[pd.MultiIndex.from_frame(sites[["path", "role", "tag"]]).isin(wanted)]
+        if sites["codec"].notna().any():
+            image = _image(functools.partial(draw_exponents, sites, _SITES_A_HISTOGRAM), f"Exponents of {config.label}")
+            images.append(_folded(config.label, image, is_open=not images))
+    if images:
+        yield _tag("h2", "Exponents")
+        yield _tag("p", "One run's sites: those of its first finding, or the noisiest. plot_exponents draws any.")
+        yield from images
+
+
+def _has_site_history(record: Record) -> bool:
+    try:
+        return record.summary["status"] != "unreadable" and bool(record.site_history_file())
+    except Unreadable:
+        return False
+
+
 def _pareto(runs: pd.DataFrame, configs: list[Config]) -> Iterator[str]:
     if len(configs) > 1:
         yield _tag("h2", "Score against bits")
@@ -145,24 +229,27 @@ def _chosen(configs: list[Config], most: int) -> list[Config]:
     return [config for config in configs if config in kept]
 
 
-def _curves(records: list[Record], configs: list[Config]) -> Iterator[str]:
+def _curves(records: list[Record], configs: list[Config], baseline: Config | None) -> Iterator[str]:
     yield _tag("h2", "Learning curves")
     chosen = _chosen(configs, _MOST_CURVES)
-    history = history_frame(_records_of(records, chosen))
+    history = history_frame(_records_of(records, [*chosen, *filter(None, [baseline])]))
     if history.empty:
         yield _tag("p", "No training step was logged.")
         return
     yield _tag("p", "Each line is the mean of the finished runs, in a band from the lowest to the highest of them.")
     size = math.ceil(len(chosen) / math.ceil(len(chosen) / _CURVES_A_PLOT))
     for start in range(0, len(chosen), size):
-        yield _image(functools.partial(draw_curves, history, chosen[start : start + size]), "Learning curves")
+        draw = functools.partial(draw_curves, history, some := chosen[start : start + size])
+        yield _image(draw, "Learning curves")
+        if baseline is not None and some != [baseline]:
+            yield _image(functools.partial(draw, baseline=baseline), f"The difference from {baseline.label}")
     if len(chosen) < len(configs):
         yield _tag("p", f"These are {len(chosen)} of {len(configs)} configs. qgrad.analysis.plot_curves draws any.")
 
 
 def _maps(records: list[Record], configs: list[Config]) -> Iterator[str]:
     yield _tag("h2", "Sites")
-    measured = {record.location for record in records if "compression/orig_size" in record.summary}
+    measured = {record.location for record in records if _MEASURED & record.summary.keys()}
     coded = [config for config in configs if measured.intersection(config.column("location"))]
     chosen = _chosen(coded, _MOST_MAPS)
     yield _tag("p", "Darker is worse, and grey is not coded." if chosen else "No coded tensor was measured.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qgrad.run_format import FORMAT_VERSION, with_defaults
+from qgrad.run_format import FORMAT_VERSION, SITES_BY_STEP, SITES_BY_STEP_VERSION, with_defaults
 
 STATUSES = ("finished", "diverged", "failed", "interrupted", "unreadable")
 Rows = list[dict[str, Any]]
@@ -40,6 +40,24 @@ class Record:
         """The content of sites.jsonl."""
         raise NotImplementedError
 
+    def sites_by_step(self) -> Rows | None:
+        """The table of each measured or compared step; None if the run has kept none. Raises `Unreadable`."""
+        if (content := self.site_history_file()) is None:
+            return None
+        rows = []
+        for table in parse_rows(content, SITES_BY_STEP, may_be_torn=True):
+            check_version(table, SITES_BY_STEP, SITES_BY_STEP_VERSION)
+            try:
+                when = {"step": int(table["step"]), "epoch": int(table["epoch"])}
+                rows += [when | dict(zip(table["columns"], row, strict=True)) for row in table["rows"]]
+            except (KeyError, TypeError, ValueError):
+                raise Unreadable(f"{SITES_BY_STEP} is damaged at step {table.get('step')}.") from None
+        return rows
+
+    def site_history_file(self) -> bytes | None:
+        """The content of sites_by_step.jsonl, if there is one."""
+        raise NotImplementedError
+
     def give_up(self, reason: Unreadable) -> None:
         """Keep what is known of the run, but none of its figures."""
         self.summary = {"status": "unreadable", "error": str(reason)}
@@ -60,11 +78,11 @@ def parse_rows(content: bytes, name: str, may_be_torn: bool = False) -> Rows:
     return rows
 
 
-def check_version(content: Mapping[str, Any], what: str) -> None:
+def check_version(content: Mapping[str, Any], what: str, version: int = FORMAT_VERSION) -> None:
     """Raise unless `content` is in the format that this version writes."""
     if "format_version" not in content:
         raise Unreadable(f"{what} has no format_version.")
-    if content["format_version"] != FORMAT_VERSION:
+    if content["format_version"] != version:
         raise Unreadable(f"{what} has format version {content['format_version']}. Upgrade qgrad to read it.")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from qgrad.analysis.records import Record, Rows, Unreadable, checked_summary, flat_config
 from qgrad.errors import SettingError
-from qgrad.run_format import FORMAT_VERSION
+from qgrad.run_format import FORMAT_VERSION, SITES_BY_STEP
 
 # W&B pages by steps, and samples a page that holds more rows than it has steps, which none can.
 _STEPS_A_PAGE = 10_000
@@ -22,7 +22,8 @@ class WandbRecord(Record):
     def __init__(self, project: str, run: Any) -> None:
         super().__init__(f"wandb:{project}/{run.id}", run.id, run.name, run.group or None)
         self._run, self.config, summary = run, flat_config(run.config), _own(run.summary_metrics)
-        summary.pop("sites", None)
+        for table in ("sites", "sites_by_step"):
+            summary.pop(table, None)
         if "status" not in summary:  # killed or under way, so these are only the latest figures of its history
             summary = {"format_version": summary.get("format_version", FORMAT_VERSION), "status": "interrupted"}
         try:
@@ -36,14 +37,21 @@ class WandbRecord(Record):
         return [_own(row) for row in rows if row.get("step") is not None]
 
     def sites_file(self) -> bytes:
+        content = self._download("sites.jsonl")
+        if content is None and "compression/orig_size" in self.summary:
+            raise Unreadable("W&B does not have its sites.jsonl.")
+        return content or b""
+
+    def site_history_file(self) -> bytes | None:
+        return self._download(SITES_BY_STEP)
+
+    def _download(self, name: str) -> bytes | None:
         with _asking(self.location), tempfile.TemporaryDirectory() as folder:
-            for file in self._run.files(["sites.jsonl"]):
+            for file in self._run.files([name]):
                 if file.size:  # W&B also lists a file that it does not have
                     with file.download(folder) as download:
                         return download.buffer.read()
-        if "compression/orig_size" in self.summary:
-            raise Unreadable("W&B does not have its sites.jsonl.")
-        return b""
+        return None
 
 
 def read_wandb(places: list[str], group: str | None) -> dict[Any, list[Record]]:

@@ -135,6 +135,11 @@ class Codec:
         return None
 
     @property
+    def value_range(self) -> tuple[float, float] | None:
+        """Its smallest positive and its largest value before any scale, if those are known. Plots draw them in."""
+        return None
+
+    @property
     def fixed_point_step(self) -> float | None:
         """The step, if this is fixed point without a scale."""
         return None

@@ -18,6 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from qgrad.analysis.findings.verdict import alarm
 from qgrad.common.files import is_out_of_room
 from qgrad.common.overrides import path_override
 from qgrad.config import gpus, search, sweep
@@ -150,6 +151,8 @@ def _train(
         ranks.say(job.sites, end="\n\n")
         summary = run_job(job, run, functools.partial(_start_logger, run))
         ranks.say(describe_result(summary, folder))
+        if not ranks.index() and (finding := alarm(folder)) is not None:
+            ranks.say(f"\n{finding}")
     if note is not None:
         note.write(summary)
     return summary

@@ -1,11 +1,12 @@
 """Collects sizes and errors per site while it is active."""
 
 import itertools
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -15,6 +16,9 @@ from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
 from qgrad.common.torch_private import after_backward, backward_task
 from qgrad.kernels.shortcuts import count_updates
+from qgrad.metrics.details import DETAILS, GRADIENT, Agreement, Details, sum_figures
+from qgrad.metrics.exponents import histograms
+from qgrad.metrics.running_sums import SampledSums
 from qgrad.metrics.site import Site
 from qgrad.metrics.tally import Reading, Tally, measure
 
@@ -27,6 +31,8 @@ _open_passes: list[int] = []
 
 OPTIMIZER_STEP = "optimizer step"
 _MOST_UNREAD = 1 << 14  # more than a step makes, and a bound for a meter that stays active over many
+_MOST_HELD = 1 << 25  # the same for the factors of sampled sums, which may be long
+_ADDRESS = ("path", "role", "parameter", "tag", "codec")
 
 
 class _Coding(NamedTuple):
@@ -39,6 +45,8 @@ class _Coding(NamedTuple):
     parameter: Tensor | None
     occasion: object
     in_totals: bool
+    format: tuple[float, float, bool] | None
+    sampled_sums: SampledSums | None
 
 
 @dataclass
@@ -68,11 +76,14 @@ class Meter:
         self._by_tag: dict[str, Tally] = defaultdict(Tally)
         self._uses: dict[tuple[str, int], _Use] = {}
         self._updates = self._lost_updates = 0
+        self._details: dict[tuple[Any, ...], Details] = defaultdict(Details)
+        self._agreements: dict[str, Agreement] = {}
         self._unread: list[_Coding] = []
-        self._unread_updates: list[Tensor] = []
+        self._unread_updates: list[tuple[Site, Tensor]] = []
+        self._held = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_unread": [], "_unread_updates": []} | state)
+        vars(self).update(vars(Meter()) | state)
 
     def __enter__(self) -> Self:
         if self in active:
@@ -100,26 +111,34 @@ class Meter:
             figures |= {f"numerics/{name}_{tag}": value for name, value in tally.numerics().items()}
         if self._updates:
             figures["numerics/lost_updates"] = self._lost_updates / self._updates
+        figures |= {f"numerics/sum_{name}": share for name, share in sum_figures(list(self._details.values())).items()}
+        if self._agreements:
+            together = Agreement.total(list(self._agreements.values()))
+            figures |= {f"numerics/{name}": value for name, value in together.figures().items()}
         return figures
 
     def by_site(self) -> list[dict[str, Any]]:
         """One row per site and direction, in the order in which they first ran."""
         self._read()
-        return [
-            dict(zip(("path", "role", "parameter", "tag", "codec"), address, strict=True))
-            | tally.compression()
-            | tally.numerics()
-            | tally.extremes()
+        rows = [
+            _row(address, tally) | (self._details[address].figures() if address in self._details else {})
             for address, tally in self._by_site.items()
+        ]
+        blank = dict.fromkeys(_row((None,) * len(_ADDRESS), Tally(values=1)))
+        return rows + [
+            blank | {"path": name, "role": GRADIENT, "tag": GRADIENT} | agreement.figures()
+            for name, agreement in self._agreements.items()
         ]
 
     def sums(self) -> dict[str, Any]:
         """All that was measured, as plain data for a checkpoint or for another process."""
         self._read()
         return {
-            "by_site": [(address, astuple(tally)) for address, tally in self._by_site.items()],
-            "by_tag": [(tag, astuple(tally)) for tag, tally in self._tag_totals().items()],
+            "by_site": [(address, tally.plain()) for address, tally in self._by_site.items()],
+            "by_tag": [(tag, tally.plain()) for tag, tally in self._tag_totals().items()],
             "updates": (self._updates, self._lost_updates),
+            "details": [(address, details.plain()) for address, details in self._details.items()],
+            "agreements": {name: tuple(agreement) for name, agreement in self._agreements.items()},
         }
 
     def add_sums(self, sums: dict[str, Any]) -> None:
@@ -131,21 +150,58 @@ class Meter:
             self._by_tag[tag] += Tally(*tally)
         self._updates += sums["updates"][0]
         self._lost_updates += sums["updates"][1]
+        for address, details in sums.get("details", ()):  # an older checkpoint lacks these
+            self._details[address].add_plain(details)
+        if agreements := sums.get("agreements"):
+            self._add_agreements(agreements)
+
+    def _add_agreements(self, agreements: Mapping[str, tuple[float, ...]]) -> None:
+        """Add a step's comparison with the float gradient. One that is not finite gives way to any other."""
+        if not _are_finite(self._agreements):
+            self._agreements = {}
+        if _are_finite(agreements) or not self._agreements:
+            for name, new in agreements.items():
+                self._agreements[name] = Agreement.total([self._agreements.get(name, Agreement()), Agreement(*new)])
 
     def _read(self) -> None:
         """Fetch all that is unread at once, and add it up in the order in which it came."""
         with _lock:
             codings, updates, self._unread, self._unread_updates = self._unread, self._unread_updates, [], []
-            tensors = [*(tensor for coding in codings for tensor in coding.reading.tensors()), *updates]
-            fetched = (tensor.flatten().tolist() for tensor in copied_at_once(tensors))
-            for site, tag, codec, reading, parameter, occasion, in_totals in codings:
-                if in_totals:
-                    self._add(site, tag, codec, reading.tally(fetched), parameter, occasion)
-                else:
-                    self._by_site[_address(site, tag, codec)] += reading.tally(fetched)
-            for moved, lost in fetched:
-                self._updates += int(moved)
-                self._lost_updates += int(lost)
+            self._held = 0
+            samples = [coding.reading.sample for coding in codings]
+            factors = [coding.sampled_sums.factors for coding in codings if coding.sampled_sums is not None]
+            numbers = [*(x for coding in codings for x in coding.reading.tensors()), *(x for _, x in updates)]
+            copies = iter(copied_at_once([*(sample.values for sample in samples), *factors, *numbers]))
+            counts = histograms(list(itertools.islice(copies, len(samples))), [sample.stride for sample in samples])
+            copied_factors = iter(list(itertools.islice(copies, len(factors))))
+            fetched = (tensor.flatten().tolist() for tensor in copies)
+            for coding, histogram in zip(codings, counts, strict=True):
+                address, tally = _address(coding.site, coding.tag, coding.codec), coding.reading.tally(fetched)
+                if coding.sampled_sums is not None:
+                    tally = self._add_running_sums(address, tally, coding.sampled_sums, next(copied_factors))
+                if not coding.in_totals or self._add(coding.site, coding.tag, tally, coding.parameter, coding.occasion):
+                    self._by_site[address] += tally
+                    details = self._details[address]
+                    details.format = coding.format
+                    details.histogram += histogram
+            for (site, _), (moved, lost) in zip(updates, fetched, strict=True):
+                self._add_updates(site, int(moved), int(lost))
+
+    def _add_running_sums(self, address: tuple[Any, ...], tally: Tally, sums: SampledSums, factors: Tensor) -> Tally:
+        """Returns `tally`, which is of the final sums, with the extremes on the way to them."""
+        verdict, details = sums.judge(factors), self._details[address]
+        details.sums += tally.values
+        details.overflowed += tally.clipped + verdict.strayed
+        details.products += verdict.products
+        details.swamped += verdict.swamped
+        return replace(tally, low=min(tally.low, verdict.low), high=max(tally.high, verdict.high))
+
+    def _add_updates(self, site: Site, moved: int, lost: int) -> None:
+        details = self._details[_address(site, site.role, str(site.forward))]
+        details.moved += moved
+        details.lost += lost
+        self._updates += moved
+        self._lost_updates += lost
 
     def _tag_totals(self) -> dict[str, Tally]:
         totals = defaultdict(Tally, self._by_tag)
@@ -153,15 +209,16 @@ class Meter:
             totals[tag] += use.tally
         return totals
 
-    def _add(self, site: Site, tag: str, codec: str, tally: Tally, parameter: Tensor | None, occasion: object) -> None:
+    def _add(self, site: Site, tag: str, tally: Tally, parameter: Tensor | None, occasion: object) -> bool:
+        """Add to the totals, and say whether the coding counts for its site."""
         if parameter is None:
             self._by_tag[tag] += tally
         else:
             use = self._note_use(tag, _Use(parameter, occasion, tally))
             if site in use.sites and occasion != OPTIMIZER_STEP:
-                return
+                return False
             use.sites.add(site)
-        self._by_site[_address(site, tag, codec)] += tally
+        return True
 
     def _note_use(self, tag: str, new: _Use) -> _Use:
         """Count a parameter once per tag and pass, however many layers and optimizers code it."""
@@ -184,16 +241,24 @@ class Meter:
 class ActivationMeter(Meter):
     """For a replica of a model: leaves out parameters, their gradients and the optimizer's state."""
 
-    def _add(self, site: Site, tag: str, codec: str, tally: Tally, parameter: Tensor | None, occasion: object) -> None:
-        if parameter is None and occasion != OPTIMIZER_STEP:
-            super()._add(site, tag, codec, tally, parameter, occasion)
+    def _add(self, site: Site, tag: str, tally: Tally, parameter: Tensor | None, occasion: object) -> bool:
+        return parameter is None and occasion != OPTIMIZER_STEP and super()._add(site, tag, tally, parameter, occasion)
 
-    def sums(self) -> dict[str, Any]:
-        return super().sums() | {"updates": (0, 0)}
+    def _add_updates(self, site: Site, moved: int, lost: int) -> None:
+        pass
 
 
 def _address(site: Site, tag: str, codec: str) -> tuple[Any, ...]:
     return *site.address, tag, codec
+
+
+def _row(address: tuple[Any, ...], tally: Tally) -> dict[str, Any]:
+    figures = tally.compression() | tally.numerics() | tally.extremes()
+    return dict(zip(_ADDRESS, address, strict=True)) | figures | dict.fromkeys(DETAILS)
+
+
+def _are_finite(agreements: Mapping[str, tuple[float, ...]]) -> bool:
+    return math.isfinite(sum(map(sum, agreements.values())))
 
 
 def record(
@@ -223,26 +288,29 @@ def record_reading(
     parameter: Tensor | None,
     occasion: object,
     in_totals: bool = True,
+    sampled_sums: SampledSums | None = None,
 ) -> None:
-    """`record`, of a coding that has been measured already."""
+    """`record`, of a coding that has been measured already. A narrow accumulator adds some of its sums."""
     parameter = None if parameter is None else as_optimized(parameter)
-    coding = _Coding(site, tag, str(codec), reading, parameter, occasion, in_totals)
+    ends = None if (limits := codec.value_range) is None else (*limits, not codec.has_fixed_range)
+    coding = _Coding(site, tag, str(codec), reading, parameter, occasion, in_totals, ends, sampled_sums)
     for meter in active:
         with _lock:
             meter._unread.append(coding)
-        if len(meter._unread) >= _MOST_UNREAD:
+            meter._held += 0 if sampled_sums is None else sampled_sums.factors.numel()
+        if len(meter._unread) >= _MOST_UNREAD or meter._held >= _MOST_HELD:
             meter._read()
 
 
-def record_updates(before: Tensor, wanted: Tensor, kept: Tensor) -> None:
-    """Tell the active meters that a step moved weights from `before` to `wanted`, stored as `kept`."""
-    record_counted_updates(count_updates(before, wanted, kept))
+def record_updates(site: Site, before: Tensor, wanted: Tensor, kept: Tensor) -> None:
+    """Tell the active meters that a step moved weights from `before` to `wanted`, which `site` stored as `kept`."""
+    record_counted_updates(site, count_updates(before, wanted, kept))
 
 
-def record_counted_updates(counts: Tensor) -> None:
+def record_counted_updates(site: Site, counts: Tensor) -> None:
     """`record_updates`, of a step whose moved and lost values have been counted already."""
     for meter in active:
-        meter._unread_updates.append(counts)
+        meter._unread_updates.append((site, counts))
 
 
 @contextmanager

@@ -1,17 +1,21 @@
 """The one path by which every site, in a model or an optimizer, tells of a tensor that it has coded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
 from qgrad.codecs.coding import Coding
+from qgrad.codecs.formats.element import KernelCodec
 from qgrad.common.torch_private import never_compiled
 from qgrad.metrics import meter
+from qgrad.metrics.details import SUM_TAGS
+from qgrad.metrics.running_sums import SampledSums
 from qgrad.metrics.site import Site
-from qgrad.metrics.tally import measure_round_trip
+from qgrad.metrics.tally import measure, measure_round_trip
 
 When = Literal["forward", "backward", "step", "saved"]
 
@@ -84,8 +88,25 @@ def report_round_trip(
     reading, updates = measured
     meter.record_reading(site, site.role, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
     if updates is not None:
-        meter.record_counted_updates(updates)
+        meter.record_counted_updates(site, updates)
     return True
+
+
+@never_compiled
+def report_sums(
+    site: Site, matmul: str, codec: KernelCodec, chunk: int | None, a: Tensor, b: Tensor, sums: Tensor
+) -> None:
+    """Tell that a narrow accumulator has made `sums` of two batches of matrices, in one of a product's matmuls.
+
+    They are measured against the float product. No tensor is stored in this format, so no size counts them.
+    """
+    if not (meter.active and a.numel() and b.numel()) or (matmul == "output" and meter.backward_pass() is not None):
+        return
+    a, b, device = a.detach().float(), b.detach().float(), a.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        reading = measure(codec, torch.bmm(a, b), sums.float(), None)
+    sampled = SampledSums.of(a, b, codec.element(torch.float64), chunk)
+    meter.record_reading(site, SUM_TAGS[matmul], codec, reading, None, None, False, sampled)
 
 
 @contextmanager

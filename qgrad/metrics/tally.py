@@ -11,6 +11,7 @@ from torch import Tensor
 from qgrad.codecs.base import FLOAT_BITS, Codec
 from qgrad.codecs.coding import Coding
 from qgrad.kernels import dispatch, shortcuts
+from qgrad.metrics.exponents import Sample, sample_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Tally:
             min(self.low, other.low),
             max(self.high, other.high),
         )
+
+    def plain(self) -> tuple[float, ...]:
+        """Its fields. `astuple` would copy each, which takes longer than measuring a small tensor."""
+        return tuple(vars(self).values())
 
     def compression(self) -> dict[str, float]:
         """The sizes in bits, and their ratio."""
@@ -70,14 +75,15 @@ class Tally:
 
 
 class Reading(NamedTuple):
-    """A `Tally` that is still on the device."""
+    """A `Tally` that is still on the device, and a sample of the values before they were coded."""
 
     values: int
     bits: int | Tensor
     sums: Tensor
+    sample: Sample
 
     def tensors(self) -> list[Tensor]:
-        """What has to be fetched."""
+        """What has to be fetched for the `tally`."""
         return [self.sums, self.bits] if isinstance(self.bits, Tensor) else [self.sums]
 
     def tally(self, fetched: Iterator[list[float]]) -> Tally:
@@ -97,7 +103,7 @@ def measure(codec: Codec, x: Tensor, coded: Tensor, axis: int | None) -> Reading
             clipped = codec.clipped(x, axis).bool()
             clipped = clipped.reshape(x.shape) if clipped.numel() == x.numel() else clipped.expand_as(x)
             sums = dispatch.tally(x, coded.detach(), clipped)
-        return Reading(x.numel(), codec.size_bits(x, axis), sums)
+        return Reading(x.numel(), codec.size_bits(x, axis), sums, sample_of(x))
 
 
 def measure_round_trip(
@@ -108,6 +114,6 @@ def measure_round_trip(
     if not x.numel() or (format_and_scales := codec._on_kernels(x, axis)) is None:
         return None
     element, grouping, given = format_and_scales
-    bits = codec.size_bits(x, axis)
+    bits, sample = codec.size_bits(x, axis), sample_of(x.detach())
     sums, updates = shortcuts.tally_round_trip(x, element, key, grouping, given, overwrite, before)
-    return Reading(x.numel(), bits, sums), updates
+    return Reading(x.numel(), bits, sums, sample), updates

@@ -31,6 +31,11 @@ class Coder:
     parameter: Tensor | None = None
     keep_sign: bool = False
 
+    @property
+    def site(self) -> Site:
+        """What it reports as."""
+        return Site(self.path, self.tag, self.coding.codec)
+
     def overwrite(self, x: Tensor) -> None:
         """Replace `x` with its round trip."""
         codec, axis = self.coding
@@ -65,7 +70,7 @@ class Coder:
                 return
         wanted = x.clone()
         self.overwrite(x)
-        meter.record_updates(whole(before), whole(wanted), whole(x))
+        meter.record_updates(self.site, whole(before), whole(wanted), whole(x))
 
     def pack(self, x: Tensor) -> PackedTensor:
         """The dense `x` in packed form. It decodes to what `overwrite` would have left."""
@@ -112,9 +117,8 @@ class Coder:
         return held
 
     def _report_round_trip(self, values: Tensor, overwrite: bool, before: Tensor | None = None) -> bool:
-        site = Site(self.path, self.tag, self.coding.codec)
-        return report_round_trip(site, self.coding, values, self.key, self.parameter, overwrite, before)
+        return report_round_trip(self.site, self.coding, values, self.key, self.parameter, overwrite, before)
 
     def _report(self, values: Tensor, coded: Tensor) -> None:
         codec, axis = self.coding
-        report(Site(self.path, self.tag, codec), self.tag, "step", codec, values, coded, axis, parameter=self.parameter)
+        report(self.site, self.tag, "step", codec, values, coded, axis, parameter=self.parameter)

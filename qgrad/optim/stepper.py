@@ -12,6 +12,7 @@ from qgrad.codecs.already_coded import Fingerprint, Ledger
 from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import whole
 from qgrad.metrics import meter
+from qgrad.metrics.site import Site
 from qgrad.optim.coder import Coder
 from qgrad.optim.master_weights import MasterWeights, StandIn, cast_buffers
 from qgrad.optim.packed_state import PackedState
@@ -121,6 +122,16 @@ class Stepper:
             coding, stream_key(self.seed, self.steps, member.index, tag + purpose), member.name, tag, **options
         )
 
+    def next_gradient(self, member: ParameterSettings, loss_scale: float) -> Tensor:
+        """A copy of the gradient as the next step will read it, with the same random bits. Nothing is reported."""
+        assert member.parameter.grad is not None
+        gradient = member.parameter.grad * (member.grad_scale / loss_scale)
+        if member.grads is not None:
+            key = stream_key(self.seed, self.steps + 1, member.index, "weight_grad/0")
+            with meter.paused():
+                Coder(Coding(member.grads), key, member.name, "weight_grad").overwrite(gradient)
+        return gradient
+
     def stepped(self, member: ParameterSettings) -> Tensor:
         """What the stock optimizer steps on."""
         if not self.has_stand_in(member):
@@ -161,7 +172,11 @@ class Stepper:
                 kept = member.parameter.detach()
             else:
                 kept = stepped + member.parameter if member.is_kahan else stepped
-            meter.record_updates(whole(before), whole(wanted), whole(kept))
+            role, coding = (
+                ("weight", member.weights) if member.accumulator is None else ("accumulator", member.accumulator)
+            )
+            site = Site(member.name, role, coding and coding.codec)
+            meter.record_updates(site, whole(before), whole(wanted), whole(kept))
 
     def write_weights(self, member: ParameterSettings) -> None:
         """Code `stepped` into the parameter."""

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from qgrad.codecs import Codec
 from qgrad.common.readback import read_together
 from qgrad.errors import SettingError
+from qgrad.metrics.details import Agreement
 from qgrad.nn import compress_saved
 from qgrad.nn.layers.shared_histories import reduce_with_gradients
 from qgrad.nn.quantizers.ranges import range_sources
@@ -22,6 +23,7 @@ from qgrad.optim.exchange import GradientExchange
 from qgrad.tasks.batches import Batch, call
 from qgrad.tasks.objectives import Objective, empty_loss, logged_loss, training_loss
 from qgrad.training.averaging import WeightAverage
+from qgrad.training.comparison import FloatTwin
 from qgrad.training.machine import ranks
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.settings import TrainerSettings
@@ -79,6 +81,8 @@ class Learner:
         self.steps = self._saved_bytes = 0
         self.sizes: dict[str, int] = {}
         """The `footprint/` and `memory/` figures of the last measured step."""
+        self.agreements: dict[str, Agreement] = {}
+        """By parameter, how the last step's gradient stands to the float one. Empty unless it was compared."""
         self.average = WeightAverage(phase.model, settings.average_decay)
         self._figures: dict[str, float] = {}
         self._scaler: LossScaler | None = None
@@ -109,14 +113,16 @@ class Learner:
                 self._eager, backend="inductor" if settings.compile is True else settings.compile
             )
 
-    def step(self, batches: Iterable[Batch], weights: Weights, is_measured: bool) -> float:
+    def step(self, batches: Iterable[Batch], weights: Weights, is_measured: bool, is_compared: bool = False) -> float:
         """Learn from this rank's batches. Returns its part of the step's mean loss.
 
         It waits for the device once: at the end or, under a dynamic loss scale, before the update.
         """
         phase, shares = self.phase, weights.shares(of=1)
         factors = weights.shares(of=weights.examples) if self._settings.reduction == "sum" else shares
-        unread: dict[int | str, Any] = {}  # each batch's loss by its number, and other figures by name
+        unread: dict[Any, Any] = {}  # each batch's loss by its number, and other figures by name
+        scale, is_compiled = 1.0 if self._scaler is None else self._scaler.scale, bool(self._settings.compile)
+        twin = FloatTwin(phase.model, scale, is_compiled and not is_measured) if is_compared else None
         self.steps += 1
         phase.optimizer.zero_grad()
         if self._exchange is not None and self._scaler is not None:
@@ -126,11 +132,16 @@ class Learner:
             ranks.share_buffers(phase.model)
         for number, batch in enumerate(batches, 1):
             with self._eager.no_sync() if self._exchange is not None and number < len(shares) else nullcontext():
-                unread[number] = self._backward(batch, factors[number - 1], is_measured)
+                unread[number] = self._backward_beside(twin, batch, factors[number - 1], is_measured)
         self._figures = {"train/lr": float(phase.optimizer.param_groups[0].get("lr") or 0)}
+        clipped_by: Tensor | float = 1.0
         if is_measured or self._settings.clip_norm is not None:
             norm = self._clip()
             unread |= {"train/grad_norm": norm} if is_measured else {}
+            if twin is not None and self._settings.clip_norm is not None:
+                clipped_by = (self._settings.clip_norm / (norm + 1e-6)).clamp(max=1)  # torch's own factor
+        compared = {} if twin is None else twin.sums(phase.optimizer, clipped_by)
+        unread |= {(name, at): each for name, sums in compared.items() for at, each in enumerate(sums.unbind())}
         if self._scaler is not None and self._scaler.dynamic:
             unread = read_together(unread | {"overflowed": self._scaler.find_overflow()})
             self._scaler.step(overflowed=unread["overflowed"])
@@ -141,6 +152,7 @@ class Learner:
             phase.scheduler.step()
         sizes = memory_figures(phase.model, phase.optimizer) if is_measured else {}
         read = read_together(unread | sizes)
+        self.agreements = {name: Agreement(*(read[name, at] for at in range(4))) for name in compared}
         if is_measured:
             self._figures["train/grad_norm"] = read["train/grad_norm"]
             self.sizes = {key: read[key] for key in sizes} | {"footprint/saved_bytes": self._saved_bytes}
@@ -154,6 +166,12 @@ class Learner:
         optimizer: Any = self.phase.optimizer
         if all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval")):
             (optimizer.train if training else optimizer.eval)()
+
+    def _backward_beside(self, twin: FloatTwin | None, batch: Batch, weight: float, is_measured: bool) -> Tensor:
+        if twin is None or not weight:
+            return self._backward(batch, weight, is_measured)
+        with twin.following(batch[0], lambda output: training_loss(self._objective, output, batch[1]) * weight):
+            return self._backward(batch, weight, is_measured)
 
     def _backward(self, batch: Batch, weight: float, is_measured: bool) -> Tensor:
         (inputs, targets), phase = batch, self.phase

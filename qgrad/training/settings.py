@@ -24,6 +24,7 @@ class TrainerSettings:
         average_every: Add the weights to that average every so many steps.
         average_decay: Make it an exponential average, in which the old one has this weight.
         measure_every: Run the Meter on the first step and every so many after it; 0 for never.
+        compare_every: Compare the gradient with the float one on the first step and every so many; 0 for never.
         validate_every: Validate every so many steps, as well as after each epoch.
         checkpoint_every: Take a checkpoint every so many steps.
         checkpoint_minutes: Take one when the last is this old.
@@ -49,6 +50,7 @@ class TrainerSettings:
     average_every: int = 1
     average_decay: float | None = None
     measure_every: int = 50
+    compare_every: int = 0
     validate_every: int | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = 5.0
@@ -65,7 +67,7 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate", "average_every"):
             check_whole(name, getattr(self, name), 1)
-        for name in ("measure_every", "workers"):
+        for name in ("measure_every", "compare_every", "workers"):
             check_whole(name, getattr(self, name), 0)
         for name in ("max_steps", "average_from", "validate_every", "checkpoint_every", "threads"):
             if getattr(self, name) is not None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from qgrad.metrics.meter import ActivationMeter, Meter
 from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import counted_targets, predictions, split_scores
+from qgrad.training.chance import chance_scores, count_classes
 from qgrad.training.learner import Learner, Phase, Weights
 from qgrad.training.machine import ranks
 from qgrad.training.machine.randomness import aside, random_state, set_random_state
@@ -135,19 +137,28 @@ class Trainer:
         counts = [counted_targets(self.data.objective, targets) for _, targets in loaded]
         by_rank = ranks.gather_numbers(sum(counts), sum(len(targets) for _, targets in loaded))
         weights, batches = Weights(counts, *(int(sum(each)) for each in by_rank)), map(self._on_device, loaded)
-        if not _is_multiple(learner.steps, self.settings.measure_every):
-            loss = learner.step(batches, weights, is_measured=False)
+        is_measured = _is_multiple(learner.steps, self.settings.measure_every)
+        is_compared = _is_multiple(learner.steps, self.settings.compare_every)
+        meter = None
+        if not is_measured:
+            loss = learner.step(batches, weights, is_measured=False, is_compared=is_compared)
         else:
             # All ranks hold the same parameters and state, which count once.
             with ActivationMeter() if ranks.index() else Meter() as own:
-                loss = learner.step(batches, weights, is_measured=True)
-            meter = Meter()
-            for sums in ranks.gather(own.sums()):
+                loss = learner.step(batches, weights, is_measured=True, is_compared=is_compared)
+            meter = own if ranks.count() == 1 else Meter()
+            for sums in ranks.gather(own.sums()) if ranks.count() > 1 else ():
                 meter.add_sums(sums)
-            self.meter.add_sums(meter.sums())
             self.scores |= {key: max(size, self.scores.get(key, 0)) for key, size in learner.sizes.items()}
-            figures = meter.summary() | learner.sizes
         self.step += 1
+        if is_compared:
+            (meter := meter or Meter())._add_agreements(learner.agreements)
+        if meter is not None:
+            self.meter.add_sums(meter.sums())
+            figures = meter.summary() | (learner.sizes if is_measured else {})
+            if self.loggers and (sites := [storable(row) for row in meter.by_site()]):
+                for logger in self.loggers:
+                    logger.log_sites(self.step, self.epoch, sites)
         return loss if weights.total else None, figures
 
     def _report(self, learner: Learner, loss: float | None, figures: dict[str, float], steps: int) -> bool:
@@ -156,7 +167,10 @@ class Trainer:
         is_finite = loss is None or math.isfinite(loss)
         validates = learner.steps in (steps, learner.steps // self.steps_per_epoch * self.steps_per_epoch)
         validates = validates or _is_multiple(learner.steps, self.settings.validate_every)
-        if not (figures or validates) and is_finite:
+        if not (_is_multiple(learner.steps - 1, self.settings.measure_every) or validates) and is_finite:
+            # A comparison alone gets a row of its own, and leaves the means of the loss as they would be without it.
+            for logger in self.loggers if figures else ():
+                logger.log(storable({"step": self.step, "epoch": self.epoch} | figures))
             return False
         scores = {"train/loss": sum(self._losses) / len(self._losses)} if self._losses else {}
         state = learner.figures()
@@ -181,11 +195,13 @@ class Trainer:
         )
         # Ranks take whole batches, since a scale per tensor makes each example depend on its batch.
         with aside(self.device, self.seed, self.step, ranks.index(), split == "test"):
-            own, own_counts = [], []
+            own, own_counts, classes = [], [], Counter[int]()
             for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
                 inputs, targets = self._on_device(batch)
                 own.append(objective.rows(predictions(call(model, inputs)), targets))
                 own_counts.append(counted_targets(objective, batch[1]))
+                classes.update(count_classes(objective, batch[1]) if split == "val" else {})
+        self.scores |= chance_scores(sum(ranks.gather(classes), Counter()))
         by_rank = ranks.gather(list(zip(copied_at_once(own), own_counts, strict=True)))
         rows, counts = zip(*(by_rank[at % len(by_rank)][at // len(by_rank)] for at in range(len(parts))), strict=True)
         if not any(counts):

@@ -34,7 +34,7 @@ def test_the_command_prints_the_table_and_writes_a_page_that_needs_no_other_file
         ["optimizer.lr=-1", "1", "failed"],
     ]
     page = Page(folder / "report.html")
-    assert len(page.images()) == 4  # the front, the curves, and a map for each job that began
+    assert len(page.images()) == 6  # the front, the curves, and a map and exponents for each job that began
     for image in page.images():
         kind, _, content = image["src"].partition(",")
         assert (kind, base64.b64decode(content)[:4]) == ("data:image/png;base64", b"\x89PNG")

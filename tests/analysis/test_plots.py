@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 from qgrad import SettingError
-from qgrad.analysis import load_history, load_runs, load_sites, plot_curves, plot_pareto, plot_sites
+from qgrad.analysis import load_history, load_runs, load_sites, plot_curves, plot_exponents, plot_pareto, plot_sites
 
 
 def losses(*values):
@@ -141,3 +141,41 @@ def test_the_map_of_a_deep_model_stays_low_and_keeps_its_worst_cell(add_run):
     rows = dict(zip((label.get_text() for label in axes.get_yticklabels()), axes.texts, strict=True))
     assert figure.get_figheight() < 40 and "up to 17 layers" in figure.get_supxlabel()
     assert [row for row, cell in rows.items() if cell.get_text() == "37"] == ["fc1224 … fc1240"]
+
+
+def test_legends_are_in_numerical_order(add_run, tmp_path):
+    names = ["f=q-3.11", "f=q4.4", "f=q4.12", "f=q10.2", "lr=5e-05", "lr=0.05", "lr=0.1", "lr=2", "lr=10"]
+    for name in sorted(names):
+        add_run(rows=[{"step": 1, "train/loss": 1.0}], name=name, vars__case=name)
+    assert legend_of(plot_curves(load_history(tmp_path))) == names
+
+
+def test_a_difference_is_from_the_baselines_run_with_the_same_seed(add_run, tmp_path):
+    for bits, seed, losses in [(32, 0, (1, 2)), (32, 1, (3, 6)), (8, 0, (2, 2, 9)), (8, 2, (5, 5, 9))]:
+        rows = [{"step": step, "train/loss": loss} for step, loss in enumerate(losses, 1)]
+        add_run(rows=rows, vars__bits=bits, seed=seed)
+    history = load_history(tmp_path)
+    for baseline in ("vars.bits=32", {"vars.bits": 32}):
+        figure = plot_curves(history, baseline=baseline)
+        # Seed 0 is above its twin by 1 and 0. Seed 2 has none, and is above the mean by 3 and 1.
+        assert points(figure.axes[0].lines[0]) == [(1, 2), (2, 0.5)]
+    assert legend_of(figure) == ["baseline: vars.bits=32", "vars.bits=8"]
+    with pytest.raises(SettingError, match="fits 0 configs"):
+        plot_curves(history, baseline="vars.bits=16")
+
+
+def test_exponents_over_time_with_the_formats_range(add_run, tmp_path):
+    site = {"smallest": 1 / 16, "largest": 8.0, "is_scaled": False, "first_exponent": -2}
+    by_step = {1: [site | {"exponent_counts": [1, 3]}], 11: [site | {"exponent_counts": [0, 1, 1]}, {"path": "other"}]}
+    add_run(by_step=by_step, sites=[site])
+    sites = load_sites(tmp_path, by_step=True)
+    panel = plot_exponents(sites, path="fc").axes[0]
+    assert panel.collections[0].get_array().filled(0).tolist() == [[0.25, 0], [0.75, 0.5], [0, 0.5]]
+    assert list(panel.collections[0].get_coordinates()[:, 0, 1]) == [-2, -1, 0, 1]
+    assert [list(line.get_data().values) for line in panel.patches] == [[0, 0], [3, 3], [-4, -4]]
+    for frame, path, reason in [
+        (sites, "fd", "No site that is left has 'fd'"),
+        (load_sites(tmp_path), None, "by_step"),
+    ]:
+        with pytest.raises(SettingError, match=reason):
+            plot_exponents(frame, path)

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pandas as pd
@@ -37,7 +38,7 @@ def asked(server, operation):
 def test_a_sweep_reads_the_same_from_wandb_as_from_its_folders(server, cli):
     rules = ["+policy.rules.z.match=fc", "+policy.rules.a.match=conv1", "+policy.rules.a.output=fp32"]
     sweep = cli("-m", "optimizer.lr=0.01,1e30,-1", "quantizer=bf16", *rules, steps=23, logger="wandb")
-    for load in (load_runs, load_history, load_sites):
+    for load in (load_runs, load_history, load_sites, functools.partial(load_sites, by_step=True)):
         remote, local = load("wandb:lab/qgrad"), load(sweep.folder)
         assert len(local) >= 3
         pd.testing.assert_frame_equal(remote.drop(columns="location"), local.drop(columns="location"), check_exact=True)

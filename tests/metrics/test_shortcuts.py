@@ -31,7 +31,7 @@ def test_one_pass_is_as_two(backend, codec, turned):
         kept = codec(values, 3)
         for _ in range(2):
             meter.record(Site("w", "weight", codec), "weight", codec, values, kept, None)
-        meter.record_updates(before, wanted, kept.view_as(wanted))
+        meter.record_updates(coder.site, before, wanted, kept.view_as(wanted))
     with qgrad.Meter() as found:
         coder.overwrite_stepped(x, before)
         coder.overwrite(wanted)

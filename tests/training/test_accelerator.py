@@ -78,6 +78,7 @@ def test_a_run_on_the_second_device_keeps_to_it(cli, meta_gpus, monkeypatch):
         "policy=fp8_recipe model.hidden=[8,8]",
         "policy=nvfp4_recipe model.hidden=[8,8]",
         "experiment=quickstart",
+        "trainer.compare_every=1 trainer.clip_norm=1 updates=follow policy.default.accumulate=e6m9 model.hidden=[]",
         "optimizer=adamw buffers=8bit updates.packed=true updates.weights=mxfp8:sr updates.accumulator=kahan",
     ],
 )

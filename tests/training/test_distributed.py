@@ -23,6 +23,7 @@ STOCHASTIC = ["model=mlp", "model.dropout=0.1", "updates.weights=q2.8:sr", "buff
 PLAIN = ["model=mlp", "quantizer.forward=fp32", "quantizer.backward=fp32", "trainer.epochs=1", "trainer.batch_size=99"]
 EXCHANGING = [*STOCHASTIC, "exchange.codec=int4@64:sr", "trainer.accumulate=2", "trainer.loss_scale=dynamic"]
 EXCHANGING += ["quantizer=int8", "+quantizer.observer=moving_average"]  # the only buffers, made in the first pass
+WATCHED = ["trainer.compare_every=7", "trainer.measure_every=10"]
 
 
 def read(folder, name="summary.json"):
@@ -68,12 +69,13 @@ def run_on_each_rank():
 
     distributed.init_process_group("gloo")
     statuses, step = {}, Learner.step
-    run("plain", *PLAIN)
-    run("whole", *EXCHANGING)
+    run("plain", *PLAIN, "trainer.compare_every=5")
+    run("whole", *EXCHANGING, *WATCHED)
+    run("unwatched", *EXCHANGING)
     Learner.step = step_after_signal
-    run("cut", *EXCHANGING)
+    run("cut", *EXCHANGING, *WATCHED)
     statuses["first try"], Learner.step = statuses["cut"], step
-    run("cut", *EXCHANGING)
+    run("cut", *EXCHANGING, *WATCHED)
     run("qat", "method=qat", "method.observer=lsq", "trainer.max_steps=3")
     run("smaq", "exchange.codec=smaq")
     run("diverged", "quantizer=none", "optimizer.lr=1e30", "exchange.codec=q4.4")
@@ -94,18 +96,30 @@ def runs(tmp_path_factory):
 class TestTwoRanks:
     def test_they_agree_on_each_outcome(self, runs):
         expected = {"plain": 0, "whole": 0, "first try": 130, "cut": 0, "qat": 0, "smaq": 2, "diverged": 0}
+        expected["unwatched"] = 0
         assert read(runs, "statuses0.json") == read(runs, "statuses1.json") == expected
         assert read(runs / "diverged")["status"] == "diverged"
 
     def test_they_compute_what_one_process_does(self, runs, cli):
+        from qgrad.analysis import load_sites
+
         alone, together = cli(*PLAIN, steps=None), read(runs / "plain")
         torch.testing.assert_close(weights(runs / "plain"), weights(alone.folder))
         for key in ("train/loss", "val/loss", "val/accuracy", "test/loss", "compression/orig_size", "step"):
             assert together[key] == pytest.approx(alone.summary()[key], rel=1e-5), key
+        assert together["numerics/grad_error"] < 1e-5 and together["numerics/grad_slope"] == pytest.approx(1)
+        by_step = [
+            load_sites(folder, by_step=True).query("role == 'output'") for folder in (runs / "plain", alone.folder)
+        ]
+        assert list(by_step[0]["orig_size"]) == list(by_step[1]["orig_size"])
+
+    def test_measuring_and_comparing_leave_their_bits(self, runs):
+        torch.testing.assert_close(weights(runs / "whole"), weights(runs / "unwatched"), rtol=0, atol=0)
 
     def test_a_signal_to_one_stops_both_and_they_go_on_to_the_bit(self, runs):
         assert read(runs / "cut") == read(runs / "whole")
-        assert (runs / "cut/metrics.jsonl").read_text() == (runs / "whole/metrics.jsonl").read_text()
+        for name in ("metrics.jsonl", "sites_by_step.jsonl"):
+            assert (runs / "cut" / name).read_text() == (runs / "whole" / name).read_text()
         torch.testing.assert_close(weights(runs / "cut"), weights(runs / "whole"), rtol=0, atol=0)
 
 

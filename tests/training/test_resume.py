@@ -37,11 +37,13 @@ EVERYTHING = (
     "trainer.batch_size=100",
     "trainer.accumulate=2",
     "trainer.measure_every=4",
+    "trainer.compare_every=7",
 )
 
 
 def outcome(folder):
-    files = {name: (folder / name).read_text() for name in ("metrics.jsonl", "sites.jsonl", "config.yaml")}
+    names = "metrics.jsonl", "sites.jsonl", "sites_by_step.jsonl", "config.yaml"
+    files = {name: (folder / name).read_text() for name in names}
     summary = json.loads((folder / "summary.json").read_text())
     del summary["memory/peak_bytes"]
     models = {

@@ -154,7 +154,10 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(cli, at_step, tmp_path, sto
     assert list(server.projects["qgrad"].values()) == [stored]
     assert [row["_step"] for row in stored.history] == list(range(1, 11))
     assert stored.rows() == run.rows()
-    assert {key: value for key, value in stored.summary.items() if key[0] != "_" and key != "sites"} == run.summary()
+    assert {key: value for key, value in stored.summary.items() if not key.startswith(("_", "sites"))} == run.summary()
+    assert stored.files["sites_by_step.jsonl"] == (run.folder / "sites_by_step.jsonl").read_bytes()
+    assert [table["step"] for table in run.rows("sites_by_step")] == list(range(1, 11))
+    assert stored.summary["sites_by_step"]["nrows"] == 10 * len(run.rows("sites"))
     assert (stored.state, stored.summary["sites"]["nrows"]) == ("finished", len(run.rows("sites")))
 
 
@@ -207,7 +210,7 @@ def test_an_outage_in_mid_run_costs_nothing_and_the_printed_command_makes_up_for
 def test_an_offline_run_keeps_its_table_in_its_own_folder(cli):
     run = cli("model=mlp", logger="wandb")
     assert of_kind(read_offline_run(run.folder), "artifact") == []  # its files would be outside
-    (file,) = run.folder.glob("wandb/offline-run-*/files/media/table/*")
+    (file,) = run.folder.glob("wandb/offline-run-*/files/media/table/sites.*")
     assert not file.is_symlink()
     table = json.loads(file.read_text())
     assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == run.rows("sites")

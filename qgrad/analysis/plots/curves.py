@@ -1,5 +1,6 @@
 """Learning curves."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -8,14 +9,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from qgrad.analysis.columns import Names, check_columns, listed, main_score, one_row_a_run
-from qgrad.analysis.configs import Config, split
+from qgrad.analysis.configs import Config, in_numerical_order, show, split
 from qgrad.analysis.plots.drawing import add_legend, is_share, legend_label, look, stretch_accuracy, style, use_log
-from qgrad.errors import SettingError
+from qgrad.errors import SettingError, choices
 
 _PANELS_A_ROW = 3
+Baseline = str | Mapping[str, Any]
 
 
 def plot_curves(
@@ -25,6 +27,7 @@ def plot_curves(
     by: Names | None = None,
     over: Names = "seed",
     ax: Axes | None = None,
+    baseline: Baseline | None = None,
 ) -> Figure:
     """A line per config: the mean of its finished runs, in a band from the lowest to the highest of them.
 
@@ -36,12 +39,43 @@ def plot_curves(
         x: step, epoch (each epoch's last value), or any figure that rises.
         by, over: As for `aggregate`.
         ax: Draw one `y` here, not in a new figure.
+        baseline: Draw the others as their difference from this config: its label, or some of its settings. Each run
+            is set against the baseline's run with its seed, or else against their mean, where both have a value.
     """
-    return draw_curves(history, split(one_row_a_run(history, "load_history", "step"), by, over), y, x, ax)
+    configs = split(one_row_a_run(history, "load_history", "step"), by, over)
+    return draw_curves(history, configs, y, x, ax, None if baseline is None else find_baseline(configs, baseline))
+
+
+def find_baseline(configs: list[Config], wanted: Baseline) -> Config:
+    """The one config that has this label, this override among those of its label, or these settings."""
+    if isinstance(wanted, Mapping):
+        check_columns("baseline", wanted, [*configs[0].everyone, *configs[0].settings])
+        found = [config for config in configs if all(_has(config, key, value) for key, value in wanted.items())]
+    else:
+        found = [config for config in configs if config.label == wanted]
+        found = found or [config for config in configs if wanted in config.label.split()]
+    if len(found) != 1:
+        labels = [config.label for config in found or configs]
+        raise SettingError(
+            f"baseline={wanted} fits {len(found)} configs, and must fit one. {choices(str(wanted), labels)}"
+        )
+    if "finished" not in found[0].endings:
+        raise SettingError(f"baseline: No run of {found[0].label} has finished.")
+    return found[0]
+
+
+def _has(config: Config, key: str, value: Any) -> bool:
+    own = show(config.settings[key] if key in config.settings else config.column(key)[0])
+    return own == show(tuple(value) if isinstance(value, list) else value) or (value is None and own == "-")
 
 
 def draw_curves(
-    history: pd.DataFrame, configs: list[Config], y: Names | None = None, x: str = "step", ax: Axes | None = None
+    history: pd.DataFrame,
+    configs: list[Config],
+    y: Names | None = None,
+    x: str = "step",
+    ax: Axes | None = None,
+    baseline: Config | None = None,
 ) -> Figure:
     """The plot of `plot_curves`, for these `configs`."""
     defaults = [key for key in ("train/loss", main_score(history)) if key in history]
@@ -50,12 +84,17 @@ def draw_curves(
         raise SettingError("y must name one figure, or, without `ax`, several.")
     for argument, names in (("y", keys), ("x", [x])):
         check_columns(argument, names, history.select_dtypes("number"))
+    configs = [config for config in in_numerical_order(configs) if config is not baseline]
+    if not configs:
+        raise SettingError("There is no config beside the baseline to draw.")
     figure, panels = (ax.get_figure(root=True), [ax]) if ax is not None else _panels(len(keys))
     assert figure is not None
     by_run = dict(iter(history[list(dict.fromkeys(["location", x, *keys]))].groupby("location")))
     for panel, key in zip(panels, keys, strict=True):
-        _draw_panel(panel, configs, by_run, x, key)
+        _draw_panel(panel, configs, by_run, x, key, baseline)
     entries = [(_key(number, config), legend_label(config)) for number, config in enumerate(configs)]
+    if baseline is not None:
+        entries.insert(0, (Line2D([], [], color="black", linewidth=1), f"baseline: {baseline.label}"))
     if any("diverged" in config.endings for config in configs):
         cross = Line2D([], [], color="black", marker="X", linestyle="--", linewidth=1)
         entries.append((cross, "a diverged run, to its last finite value"))
@@ -81,16 +120,34 @@ def _key(number: int, config: Config) -> Line2D:
     return Line2D([], [], color=look(number)[0], linestyle="--", linewidth=1)
 
 
-def _draw_panel(panel: Axes, configs: list[Config], by_run: dict[str, pd.DataFrame], x: str, y: str) -> None:
+def _curves_of(config: Config, by_run: dict[str, pd.DataFrame], x: str, y: str) -> list[tuple[Any, str, pd.Series]]:
+    """The seed, the status and the curve of each run that has a history."""
+    seeds = config.column("seed") if "seed" in config.everyone else [None] * len(config.rows)
+    runs = zip(seeds, config.column("status"), config.column("location"), strict=True)
+    return [(seed, status, by_run[at].groupby(x)[y].last().dropna()) for seed, status, at in runs if at in by_run]
+
+
+def _references(baseline: Config, by_run: dict[str, pd.DataFrame], x: str, y: str) -> dict[Any, pd.Series]:
+    """The mean of the baseline's finished runs for each seed, and under None for all."""
+    runs = [(seed, curve) for seed, status, curve in _curves_of(baseline, by_run, x, y) if status == "finished"]
+    groups = {seed: [curve for own, curve in runs if seed in (own, None)] for seed in (*dict(runs), None)}
+    if not any(len(curve) for _, curve in runs):
+        raise SettingError(f"baseline: {baseline.label} has no {y}.")
+    return {seed: pd.concat(curves, axis=1).dropna().mean(axis=1) for seed, curves in groups.items()}
+
+
+def _draw_panel(
+    panel: Axes, configs: list[Config], by_run: dict[str, pd.DataFrame], x: str, y: str, baseline: Config | None
+) -> None:
+    references = None if baseline is None else _references(baseline, by_run, x, y)
     sound: list[float] = []  # the values of runs that did not diverge
     wild: list[float] = []
     crosses = []
     for number, config in enumerate(configs):
         finished, colour = [], look(number)[0]
-        for location, status in zip(config.column("location"), config.column("status"), strict=True):
-            if location not in by_run:
-                continue
-            curve = by_run[location].groupby(x)[y].last().dropna()
+        for seed, status, curve in _curves_of(config, by_run, x, y):
+            if references is not None:
+                curve = (curve - references.get(seed, references[None])).dropna()
             (wild if status == "diverged" else sound).extend(curve)
             if status == "finished":
                 finished.append(curve)
@@ -105,11 +162,25 @@ def _draw_panel(panel: Axes, configs: list[Config], by_run: dict[str, pd.DataFra
     style(panel, x, y)
     if x in ("step", "epoch"):
         panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    ceiling = _scale(panel, y, sound, wild)
+    ceiling = _scale(panel, y, sound, wild) if baseline is None else _scale_differences(panel, y, sound, wild)
     for at, value, colour in crosses:
         panel.plot(at, min(value, ceiling), "X", color=colour, markersize=9, markeredgecolor="white", clip_on=False)
     if not sound and not wild:
-        panel.text(0.5, 0.5, "no finite value was logged", ha="center", transform=panel.transAxes)
+        note = "no finite value was logged" if baseline is None else f"no {x} is shared with the baseline"
+        panel.text(0.5, 0.5, note, ha="center", transform=panel.transAxes)
+
+
+def _scale_differences(panel: Axes, y: str, sound: list[float], wild: list[float]) -> float:
+    """Mark the baseline, and keep a blow-up from flattening the rest. Returns the top."""
+    panel.axhline(0, color="black", linewidth=1, zorder=1)
+    panel.set_ylabel(f"{panel.get_ylabel()} minus the baseline's" + ", points" * is_share(y))
+    if is_share(y):
+        panel.yaxis.set_major_formatter(PercentFormatter(1, symbol=None))
+    reach = 3 * max(map(abs, sound), default=0)
+    if not reach or max(wild, default=0) <= reach:
+        return np.inf
+    panel.set_ylim(min(*sound, *wild, 0) - reach / 20, reach)
+    return reach
 
 
 def _scale(panel: Axes, y: str, sound: list[float], wild: list[float]) -> float:

@@ -14,6 +14,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocat
 from qgrad.analysis.configs import Config
 
 _MARKERS = "osD^vP*h<>"
+_SHARES = ("numerics/clipped", "numerics/underflow", "numerics/lost", "numerics/sum_")
 
 
 def literal(text: object, width: int = 60) -> str:
@@ -36,7 +37,7 @@ def legend_label(config: Config) -> str:
 
 def is_share(key: str) -> bool:
     """Whether the figure `key` lies from 0 to 1."""
-    return key.endswith("accuracy") or key.startswith(("numerics/clipped", "numerics/underflow", "numerics/lost"))
+    return key.endswith("accuracy") or key.startswith(_SHARES)
 
 
 def style(axes: Axes, x: str, y: str) -> None:

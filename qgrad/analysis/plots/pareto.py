@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from qgrad.analysis.columns import BITS, Names, check_columns, check_runs, lower_is_better, main_score
-from qgrad.analysis.configs import Config, split
+from qgrad.analysis.configs import Config, in_numerical_order, split
 from qgrad.analysis.plots.drawing import add_legend, legend_label, look, stretch_accuracy, style, use_log
 from qgrad.analysis.seeds import summarize
 from qgrad.errors import SettingError
@@ -53,6 +53,7 @@ def draw_pareto(
         check_columns(argument, names, runs.select_dtypes("number"))
     if "val/" not in judge:
         raise SettingError(f"y={y} must be a val/ or test/ score, since the front is chosen by validation.")
+    configs = sorted(in_numerical_order(configs), key=lambda config: "finished" not in config.endings)
     table = summarize(configs, list(dict.fromkeys([x, y, judge])))
     shown = table[table[[x, y, judge]].notna().all(axis=1)]
     if shown.empty:

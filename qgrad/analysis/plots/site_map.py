@@ -15,6 +15,7 @@ from qgrad.analysis.columns import Names, listed, one_row_a_run
 from qgrad.analysis.configs import split
 from qgrad.analysis.plots.drawing import literal
 from qgrad.errors import SettingError, check_choice, check_whole
+from qgrad.metrics.details import GRADIENT, SUM_TAGS
 
 _MOST_ROWS = 120
 
@@ -37,12 +38,20 @@ def _decibels(value: float) -> str:
     return f"{round(value)}" if math.isfinite(value) else "exact" if value > 0 else "over-\nflow"
 
 
+def _rare_harm(share: float) -> float:
+    """A single value out of range can end a run, so the smallest share already shows."""
+    return share and max(0.2, 1 + math.log10(share) / 5)
+
+
 _PANELS = {
-    # A single clipped value can end a run, so the smallest share already shows.
-    "clipped": _Panel("clipped, %", "max", lambda share: share and max(0.2, 1 + math.log10(share) / 5), _percent),
+    "clipped": _Panel("clipped, %", "max", _rare_harm, _percent),
     "underflow": _Panel("sent to zero, % of non-zeros", "max", lambda share: share, _percent),
     "sqnr_db": _Panel("signal to noise, dB", "min", lambda decibels: 1 - decibels / 40, _decibels),
     "int_bits": _Panel("integer bits needed", "max", lambda bits: bits / 24, lambda bits: f"{bits:.0f}"),
+    "lost_updates": _Panel("lost updates, %", "max", lambda share: share, _percent),
+    "overflow": _Panel("sums that overflow, %", "max", _rare_harm, _percent),
+    "swamping": _Panel("swamped products, %", "max", lambda share: share, _percent),
+    "grad_error": _Panel("gradient's error, % of float", "max", lambda share: share, _percent),
 }
 
 
@@ -59,7 +68,8 @@ def plot_sites(
 
     Args:
         sites: From `load_sites`.
-        figures: A panel for each: clipped, underflow, sqnr_db or int_bits.
+        figures: A panel for each: clipped, underflow, sqnr_db, int_bits, lost_updates, overflow, swamping or
+            grad_error.
         over: As for `aggregate`.
         most_rows: With more layers than this, neighbours share a row, which shows the worst of them.
     """
@@ -78,6 +88,8 @@ def draw_sites(
     figures = listed(figures)
     for name in figures or [""]:
         check_choice("figures", name, _PANELS)
+    if (sites := sites if "grad_error" in figures else sites[sites["role"] != GRADIENT]).empty:
+        raise SettingError("There is nothing to plot: no coded site was measured.")
     places = [_place(*site) for site in sites[["path", "role", "parameter", "tag"]].itertuples(index=False)]
     cells = pd.DataFrame(places, columns=["layer", "role", "rank"])
     cells[figures] = sites[figures].to_numpy(float)
@@ -112,6 +124,10 @@ def _shared_rows(layers: list[str], share: int) -> dict[str, str]:
 
 def _place(path: str, role: str, parameter: object, tag: str) -> tuple[str, str, int]:
     """A site's layer and column, and where that column goes: the forward pass, the backward pass, the optimizer."""
+    if role == GRADIENT:
+        return path.rpartition(".")[0] or "(model)", "gradient", 3
+    if tag in SUM_TAGS.values():
+        return path or "(model)", f"{role.removesuffix('accumulate')}{tag.removeprefix('sum_')} sums", 2
     is_of_optimizer = role in ("weight", "weight_grad", "accumulator") or role.startswith("optimizer_")
     if is_of_optimizer and not isinstance(parameter, str):  # its path is a parameter's name
         column = "stored weight" if role == "weight" else role.removeprefix("optimizer_").replace("_grad", " grad")

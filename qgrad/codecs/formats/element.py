@@ -237,6 +237,10 @@ class ElementCodec(RoundingCodec, KernelCodec):
         return self.smallest
 
     @property
+    def value_range(self) -> tuple[float, float]:
+        return self.smallest, self._elements[torch.float64].high
+
+    @property
     def takes_a_range(self) -> bool:
         return self.scale is not None
 

@@ -61,5 +61,9 @@ class Ranged(Codec):
     def has_fixed_range(self) -> bool:
         return False  # an observed or delayed range follows the loss scale
 
+    @property
+    def value_range(self) -> tuple[float, float]:
+        return self.codec.value_range
+
     def __str__(self) -> str:
         return str(self.codec)

@@ -68,5 +68,9 @@ class Square(Codec):
     def has_fixed_range(self) -> bool:
         return False
 
+    @property
+    def value_range(self) -> tuple[float, float] | None:
+        return self.codec.value_range
+
     def __str__(self) -> str:
         return str(self.codec)

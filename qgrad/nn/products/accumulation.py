@@ -12,6 +12,9 @@ from qgrad.codecs.names.building import CodecLike, codec
 from qgrad.errors import SettingError, check_whole, within
 from qgrad.kernels import dispatch
 from qgrad.kernels.random import Key, offset_key
+from qgrad.metrics.reporting import is_heard, report_sums
+from qgrad.metrics.site import Site
+from qgrad.nn.products.operands import MatmulSite
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_SUMS = 2**32 - 1  # each has its own 32-bit counter of random bits
@@ -25,8 +28,11 @@ class NarrowAccumulator:
     codec: KernelCodec
     chunk: int | None
 
-    def multiply(self, a: Tensor, b: Tensor, key: Key = None) -> Tensor:
-        """The product of matrices whose batch axes broadcast, outside autograd."""
+    def multiply(self, a: Tensor, b: Tensor, matmul: str, key: Key = None, owner: MatmulSite | None = None) -> Tensor:
+        """The product of matrices whose batch axes broadcast, outside autograd.
+
+        The Meter learns which of a product's three matmuls this is, and at the site of which `owner`.
+        """
         if a.dtype not in _DTYPES:
             raise TypeError(
                 f"A narrow accumulator takes float16, bfloat16 and float32 tensors, whose products it can form "
@@ -42,6 +48,9 @@ class NarrowAccumulator:
             a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
         formats = self.codec.element(torch.float64), self.codec.element(a.dtype)
         sums = dispatch.matmul(a, b, *formats, self.chunk, key)
+        if is_heard():
+            site = Site("", "accumulate") if owner is None else owner.site
+            report_sums(site, matmul, self.codec, self.chunk, a, b, sums)
         return sums.view(shape).detach()
 
 
@@ -63,24 +72,31 @@ class _Product(torch.autograd.Function):
     """Of tensors with equally many axes, at least two."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, accumulator: NarrowAccumulator, key: Key) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, accumulator: NarrowAccumulator, key: Key, matmul: str) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.accumulator, ctx.key = accumulator, key
-        return accumulator.multiply(a, b, key)
+        return accumulator.multiply(a, b, matmul, key)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         keys = [None if ctx.key is None else offset_key(ctx.key, step) for step in _BACKWARD_STEPS]
         return (
-            _gradient_of(a, gradient, b.mT, ctx.accumulator, keys[0]) if ctx.needs_input_grad[0] else None,
-            _gradient_of(b, a.mT, gradient, ctx.accumulator, keys[1]) if ctx.needs_input_grad[1] else None,
+            _gradient_of(a, gradient, b.mT, ctx.accumulator, keys[0], "input_grad")
+            if ctx.needs_input_grad[0]
+            else None,
+            _gradient_of(b, a.mT, gradient, ctx.accumulator, keys[1], "weight_grad")
+            if ctx.needs_input_grad[1]
+            else None,
+            None,
             None,
             None,
         )
 
 
-def _gradient_of(x: Tensor, left: Tensor, right: Tensor, accumulator: NarrowAccumulator, key: Key) -> Tensor:
+def _gradient_of(
+    x: Tensor, left: Tensor, right: Tensor, accumulator: NarrowAccumulator, key: Key, matmul: str
+) -> Tensor:
     """left @ right in the shape of `x`. The axes that `x` was broadcast over join the running sum, outermost first."""
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     summed = [axis for axis, length in enumerate(batch) if length != x.shape[axis]]
@@ -88,7 +104,7 @@ def _gradient_of(x: Tensor, left: Tensor, right: Tensor, accumulator: NarrowAccu
     left, right = (
         side.expand(*batch, -1, -1).permute(*kept, *summed, -2, -1).flatten(len(kept), -2) for side in (left.mT, right)
     )
-    return _Product.apply(left.mT, right, accumulator, key).reshape(x.shape)
+    return _Product.apply(left.mT, right, accumulator, key, matmul).reshape(x.shape)
 
 
 def matmul(a: Tensor, b: Tensor, accumulate: CodecLike, chunk: int | None = None, *, key: Key = None) -> Tensor:
@@ -110,7 +126,7 @@ def matmul(a: Tensor, b: Tensor, accumulate: CodecLike, chunk: int | None = None
     _check_operands(a, b, accumulator, key)
     left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     left, right = (x[(None,) * (max(left.dim(), right.dim()) - x.dim())] for x in (left, right))
-    product = _Product.apply(left, right, accumulator, key)
+    product = _Product.apply(left, right, accumulator, key, "output")
     product = product.squeeze(-2) if a.dim() == 1 else product
     return product.squeeze(-1) if b.dim() == 1 else product
 

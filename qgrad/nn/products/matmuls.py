@@ -146,9 +146,8 @@ class LayerMatmuls(nn.Module):
         if self.accumulator is None:
             return torch.matmul(*coded)
         codec: Any = self.accumulate.forward_codec  # the site's, which may have been changed
-        return (
-            self.accumulator if codec is self.accumulator.codec else replace(self.accumulator, codec=codec)
-        ).multiply(*coded)
+        accumulator = self.accumulator if codec is self.accumulator.codec else replace(self.accumulator, codec=codec)
+        return accumulator.multiply(coded[0], coded[1], matmul, owner=self.accumulate)
 
     def _load_site(
         self, state_dict: dict[str, Any], prefix: str, device: torch.device | None, missing: list[str]

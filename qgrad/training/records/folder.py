@@ -1,5 +1,6 @@
 """A run's folder: whose it is, how far that run came, and its own record of the figures."""
 
+import io
 import json
 import os
 import secrets
@@ -19,9 +20,10 @@ from qgrad.common.overrides import path_override
 from qgrad.errors import SettingError, within
 from qgrad.kernels.backends import backend
 from qgrad.limits import check_yaml
-from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, outdated, with_defaults
+from qgrad.run_format import FORMAT_VERSION, INCIDENTAL, SITES_BY_STEP, outdated, with_defaults
 from qgrad.training.machine import ranks
 from qgrad.training.machine.devices import card_name
+from qgrad.training.records import site_history
 from qgrad.training.records.checkpoints import checkpoints_in, progress_in
 from qgrad.training.records.logs import Logger, Row, Run
 
@@ -30,7 +32,7 @@ _LENGTH = ("trainer.epochs", "trainer.max_steps")
 _FREE = tuple(
     f"trainer.{name}"
     for name in (
-        *("resume", "measure_every", "validate_every", "save_packed", "export_integers"),
+        *("resume", "measure_every", "compare_every", "validate_every", "save_packed", "export_integers"),
         *("device", "threads", "deterministic"),
     )
 )
@@ -71,7 +73,7 @@ def claimed(folder: Path, name: str = ".lock") -> Iterator[None]:
 
 
 class FolderLogger(Logger):
-    """Writes config.yaml, run.json, metrics.jsonl, sites.jsonl and summary.json, or goes on with them.
+    """Writes config.yaml, run.json, metrics.jsonl, the tables of sites and summary.json, or goes on with them.
 
     Attributes:
         earlier: The rows up to the checkpoint that the run goes on from.
@@ -114,6 +116,7 @@ class FolderLogger(Logger):
         if source != folder or not files:
             _write(folder / "config.yaml", yaml.safe_dump(run.config, sort_keys=False))
         _write(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.earlier))
+        site_history.keep_until(self.step, source, folder)
         if source != folder:
             for file in [*files, *source.glob("model_*.pt")]:
                 with replacing(folder / file.name) as draft:
@@ -123,19 +126,22 @@ class FolderLogger(Logger):
             _write(folder / "run.json", json.dumps(record | _machine(device), indent=2) + "\n")
         self._write_summary({"status": "interrupted"})  # what a killed process leaves behind
         self._metrics = (folder / "metrics.jsonl").open("ab", buffering=0)
+        self._sites = (folder / SITES_BY_STEP).open("ab", buffering=0)
 
     def log(self, row: Row) -> None:
-        line = (json.dumps(row) + "\n").encode()
-        with _writing(self._folder / "metrics.jsonl"):
-            while line:
-                line = line[self._metrics.write(line) :]
+        _append(self._metrics, (json.dumps(row) + "\n").encode())
+
+    def log_sites(self, step: int, epoch: int, sites: list[dict[str, Any]]) -> None:
+        _append(self._sites, site_history.line_of(step, epoch, sites))
 
     def flush(self) -> None:
-        with _writing(self._folder / "metrics.jsonl"):
-            os.fsync(self._metrics.fileno())
+        for file in (self._metrics, self._sites):
+            with _writing(Path(file.name)):
+                os.fsync(file.fileno())
 
     def finish(self, summary: Row, sites: list[dict[str, Any]]) -> None:
         self._metrics.close()
+        self._sites.close()
         _write(self._folder / "sites.jsonl", "".join(json.dumps(row) + "\n" for row in sites))
         self._write_summary(summary)
 
@@ -253,6 +259,12 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _append(file: io.FileIO, line: bytes) -> None:
+    with _writing(Path(file.name)):
+        while line:
+            line = line[file.write(line) :]
 
 
 def _write(path: Path, text: str) -> None:

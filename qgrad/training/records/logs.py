@@ -29,6 +29,9 @@ class Logger:
     def log(self, row: Row) -> None:
         """Take the figures of one step. Steps only rise."""
 
+    def log_sites(self, step: int, epoch: int, sites: list[dict[str, Any]]) -> None:
+        """Take the table of sites of one step. Only the run folder keeps these as they come."""
+
     def flush(self) -> None:
         """Make the rows so far last, since a checkpoint is about to rest on them."""
 

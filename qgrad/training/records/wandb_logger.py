@@ -1,9 +1,11 @@
 """Logs a run to Weights & Biases: online if the user has credentials, else offline and silent on the network."""
 
 import hashlib
+import itertools
 import json
 import os
 import shlex
+import shutil
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,10 +14,12 @@ from typing import Any
 
 from qgrad.errors import SettingError, check_choice, check_number
 from qgrad.registry import register
-from qgrad.run_format import FORMAT_VERSION, with_order
+from qgrad.run_format import FORMAT_VERSION, SITES_BY_STEP, with_order
 from qgrad.training.records.logs import Logger, Row, Run
+from qgrad.training.records.site_history import tables_in
 
 _MODES = ("auto", "online", "offline")
+_MOST_TABLE_ROWS = 10_000
 # The system monitor and the machine probe may ask a cloud's metadata service.
 _NO_PROBES = {"x_disable_stats": True, "x_disable_machine_info": True}
 _OFFLINE: dict[str, Any] = {"silent": True, "x_disable_viewer": True, **_NO_PROBES}
@@ -81,6 +85,7 @@ class WandbLogger(Logger):
             raise SettingError(f"W&B did not start: {error}\nTo go on without it, pass logger.mode=offline.") from None
         self._next_step = self._run.step if self._run.resumed else 0  # a resumed run has the rows before it
         self._logged: set[str] = set()
+        self._folder = run.folder
         flags = [] if self._run.offline else ["--no-skip-online"]
         self._sync = shlex.join(["wandb", "sync", *flags, str(Path(self._run.dir).parent)])
         if self._run.resumed:  # how the earlier attempt ended no longer holds
@@ -107,20 +112,42 @@ class WandbLogger(Logger):
             # For the browser. In the history it would take up a step that a resumed run may need.
             if sites and not self._run.disabled:
                 with suppress(wandb.errors.CommError):  # unlike the file, it needs W&B to answer now
-                    self._run.summary["sites"] = self._table(list(sites[0]), [list(row.values()) for row in sites])
+                    self._run.summary["sites"] = self._table("sites", sites)
+            if not self._run.disabled:
+                self._save_site_history()
         finally:
             try:
                 self._run.finish(exit_code=int(summary["status"] != "finished"))
             except TimeoutError:
                 warnings.warn(f"W&B does not have the whole run. To upload the rest: {self._sync}", stacklevel=1)
 
-    def _table(self, columns: list[Any], rows: list[list[Any]]) -> Any:
+    def _save_site_history(self) -> None:
+        """The folder's file, and for the browser one table of it. A key for each site would make thousands."""
         import wandb
 
+        sizes = [len(table["rows"]) for _, table in tables_in(self._folder)]
+        if not sizes:
+            return
+        file = shutil.copyfile(self._folder / SITES_BY_STEP, Path(self._run.dir, SITES_BY_STEP))
+        self._run.save(file, base_path=file.parent, policy="end", glob=False)
+        every = -(-sum(sizes) // _MOST_TABLE_ROWS)
+        rows = [
+            {"step": table["step"]} | dict(zip(table["columns"], row, strict=True))
+            for _, table in itertools.islice(tables_in(self._folder), 0, None, every)
+            for row in table["rows"]
+        ]
+        with suppress(wandb.errors.CommError):
+            self._run.summary["sites_by_step"] = self._table("sites_by_step", rows)
+
+    def _table(self, key: str, records: list[dict[str, Any]]) -> Any:
+        import wandb
+
+        columns: list[Any] = list(records[0])
+        rows = [[record.get(column) for column in columns] for record in records]
         if not self._run.offline:
             return wandb.Table(columns, rows)
         # A `Table` would wait for the sync in the user's home, and stay behind when the run folder is copied.
-        name, content = "media/table/sites.table.json", json.dumps({"columns": columns, "data": rows}).encode()
+        name, content = f"media/table/{key}.table.json", json.dumps({"columns": columns, "data": rows}).encode()
         file = Path(self._run.dir, name)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)

@@ -1,0 +1,1 @@
+"""What went wrong in a run, from its record alone. Nothing here imports pandas or matplotlib."""

@@ -1,0 +1,84 @@
+"""How a run ended: whether it learned anything, and so how much evidence an alarm needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from qgrad.analysis.findings.finding import percent
+from qgrad.analysis.records import Record, Rows
+
+FEWEST_STEPS = 20
+"""A shorter run may be at chance for no other reason."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`kind` is diverged, chance, collapsed, solved, or open for all that lies between."""
+
+    kind: str
+    sentence: str
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the scores alone show that something went wrong."""
+        return self.kind in ("diverged", "chance", "collapsed")
+
+
+def losses_of(history: Rows) -> list[tuple[int, float]]:
+    """The finite training losses, with their steps."""
+    return [(row["step"], row["train/loss"]) for row in history if row.get("train/loss") is not None]
+
+
+def outcome_of(record: Record, history: Rows) -> Outcome:
+    """Judged by validation alone."""
+    summary, step = record.summary, record.summary.get("step") or 0
+    if summary["status"] == "diverged":
+        return Outcome("diverged", f"The run diverged at step {step}.")
+    if summary["status"] != "finished":
+        return Outcome("open", "The run failed." if summary["status"] == "failed" else "The run has not ended.")
+    loss, accuracy = summary.get("val/loss"), summary.get("val/accuracy")
+    chance_loss, chance_accuracy = _chance(summary, history)
+    key, chance = ("val/accuracy", chance_accuracy) if accuracy is not None else ("val/r2", 0.0)
+    if (score := summary.get(key)) is None:
+        key, score, chance = "val/loss", loss, chance_loss
+    if score is None or chance is None:
+        return Outcome("open", "The run finished.")
+
+    def gain(value: float) -> float:
+        """0 at chance, and 1 for a perfect score."""
+        return 1 - value / max(chance, 1e-12) if key == "val/loss" else (value - chance) / max(1 - chance, 1e-12)
+
+    def show(value: float) -> str:
+        return percent(value) if key == "val/accuracy" else f"{value:.3g}"
+
+    earlier = [
+        value for value in (*(row.get(key) for row in history), summary.get(f"float/{key}")) if value is not None
+    ]
+    best = max(earlier, key=gain, default=score)
+    if gain(best) > 0.4 and gain(score) < gain(best) / 2:
+        return Outcome("collapsed", f"The run fell from a {key} of {show(best)} to {show(score)}.")
+    # With rare classes, accuracy may stay at the commonest one's while the loss shows that much was learned.
+    is_blind = loss is None or chance_loss is None or loss >= 0.95 * chance_loss
+    is_worse = loss is not None and chance_loss is not None and loss >= chance_loss
+    margin = 0.02 if key != "val/accuracy" else 0.2 if is_worse else 0.1
+    if gain(score) < margin and is_blind and not _is_learning(history):
+        return Outcome("chance", f"The run stayed near chance, with a {key} of {show(score)}.")
+    return Outcome("solved" if gain(score) >= 0.96 else "open", f"The run finished with a {key} of {show(score)}.")
+
+
+def _chance(summary: dict[str, Any], history: Rows) -> tuple[float | None, float | None]:
+    """The loss and the accuracy of guessing. An older run has only its first loss to tell of the classes."""
+    if summary.get("chance/loss") is not None:
+        return summary["chance/loss"], summary.get("chance/accuracy")
+    if "val/r2" in summary or not (losses := losses_of(history)) or losses[0][0] != 1 or losses[0][1] <= 0:
+        return None, None
+    first = losses[0][1]
+    if summary.get("val/accuracy") is not None and first < 0.6:  # under log 2, so it began from trained weights
+        return None, None
+    return first, math.exp(-first)
+
+
+def _is_learning(history: Rows) -> bool:
+    """Whether the loss was still on its way down, as a language model's is long before it beats the frequencies."""
+    losses = [loss for _, loss in losses_of(history)]
+    return len(losses) > 1 and losses[-1] < 0.95 * min(losses[0], losses[(len(losses) - 1) // 2])
