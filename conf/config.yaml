@@ -44,6 +44,7 @@ hydra:
         qgrad eval DIR [KEY=VALUE ...]    score a finished run again, under other codecs or on other data
         qgrad plan [KEY=VALUE ...] ...    find the formats that each tensor needs; see qgrad plan --help
         qgrad report DIR                  tabulate and plot a run or a sweep
+        qgrad explain DIR                 say what went wrong in a run, and what to try
         qgrad formats [NAME ...]          show the range, step and bits of number formats
         qgrad doctor                      check and time the kernels on each device
         qgrad --hydra-help                Hydra's own flags, such as --config-dir
