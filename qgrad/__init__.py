@@ -81,6 +81,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "load_run":  # it needs Hydra
         return importlib.import_module("qgrad.config.stored.loading").load_run
-    if name == "analysis":  # it needs pandas, which `import qgrad` should not wait for
-        return importlib.import_module("qgrad.analysis")
+    if name in ("analysis", "planning"):  # they need pandas and scipy, which `import qgrad` should not wait for
+        return importlib.import_module(f"qgrad.{name}")
     raise AttributeError(f"module 'qgrad' has no attribute '{name}'")

@@ -17,7 +17,7 @@ from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
 from qgrad.training.methods import Evaluation
 
-ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", *GROUPS, *SECTIONS)
+ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", "planned_for", *GROUPS, *SECTIONS)
 _FOR_TRAINING = [
     f"trainer.{name}"
     for name in (

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
 from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
+from qgrad.config.building.planned import check_planned_for
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
 from qgrad.config.building.tasks import build_model
@@ -89,6 +90,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         data = data_for(config, method)
     seed_all(seed)  # again, so that initial weights do not depend on what loading the data drew
     model = build_model(with_tokenizer(config, origin_of(method)), data)
+    check_planned_for(config.get("planned_for", ()), model)
     with within("method"), within("checkpoint"):
         start = start_of(config, method, model, precision.policy)
     if start is not None:

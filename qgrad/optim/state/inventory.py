@@ -54,6 +54,11 @@ class Inventory:
             self._note(buffers for parameter, buffers in found.items() if parameter.dim())
             self._seen = {name: False for buffers in found.values() for name in buffers} | self._seen
 
+    def learn_names(self, buffers: Buffers) -> None:
+        """`learn` from a step that knows its buffers, and may never hold them as floats."""
+        if not self._checked:
+            self._note([buffers])
+
     def _note(self, found: Iterable[Buffers]) -> None:
         for buffers in found:
             self._seen |= buffers
@@ -94,8 +99,8 @@ class Inventory:
         buffers = describe(member.parameter, state)
         if member.parameter.dim() == 0 and self._elementwise:  # counters have its shape too
             buffers = {name: name in self._elementwise for name in buffers}
-        found = {name: member.buffers.codec_for(name, is_elementwise) for name, is_elementwise in buffers.items()}
-        return {name: codec for name, codec in found.items() if codec is not None}
+        codec_for = member.buffers.codec_for
+        return {name: code for name, whole in buffers.items() if (code := codec_for(name, whole)) is not None}
 
 
 def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:

@@ -45,16 +45,21 @@ class OnePass:
                 return False
             own = local(parameter)
         form = _Form(parameter, own, shard)
-        if (gradient := form.usable(parameter.grad, recipe.storages[GRADIENT], None)) is None:
+        if not isinstance(gradient := form.usable(parameter.grad, recipe.storages[GRADIENT], None), Tensor):
             return False
-        held, untouched = [parameter, gradient], None
+        if not gradient.is_contiguous() and member.grads is None and numbers.factor == 1:
+            gradient = gradient.contiguous()  # it is only read, and an expanded one could not be written back
+        held: list[Held] = [parameter, gradient]
+        untouched = None
         if member.accumulator is not None:
             master = stepper.accumulators.get(parameter)
-            kept = master and form.usable(master.kept, recipe.storages[MASTER], member.accumulator.codec)
+            kept = form.usable(master and master.kept, recipe.storages[MASTER], member.accumulator.codec)
             if master is None or kept is None or master.is_kahan != member.is_kahan:
                 return False
             master.kept, untouched = kept, master.written.fits(parameter)
             held.append(kept)
+        elif stepper.accumulators:  # its group may have opted out
+            stepper.accumulators.pop(parameter, None)
         if names := fusion.formula.buffers:
             if state.get(names[0]) is None and all(state.get(name) is None for name in names):
                 numbers = numbers._replace(is_first=1.0)
@@ -92,11 +97,12 @@ class OnePass:
     def _member(
         self, size: int, held: list[Any], keys: list[int], numbers: Coefficients, untouched: Tensor | None
     ) -> Member:
-        tensors, lost = [], []
+        tensors: list[Tensor] = []
+        lost: list[Any] = []
         for x in held:
             flag = None
             if type(x) is PackedTensor:
-                x, flag = x.packed.data, x.packed.invalid
+                flag, x = x.packed.invalid, x.packed.data
             if not x.is_contiguous():
                 self._copies.append((x, x := x.contiguous()))
             tensors.append(x)
