@@ -31,10 +31,10 @@ class Verdict(NamedTuple):
 
 
 class SampledSums(NamedTuple):
-    """The factors of some of a matmul's `count` sums, as (2, sums, depth)."""
+    """The factors of some of a matmul's `total` sums, as (2, sums, depth)."""
 
     factors: Tensor
-    count: int
+    total: int
     element: Element
     chunk: int | None
 
@@ -63,7 +63,7 @@ class SampledSums(NamedTuple):
         is_lost = np.abs(products) <= _half_step(inner - products, element)
         if chunks.shape[1] > 1:
             is_lost |= ((chunks != 0) & (np.abs(chunks) <= _half_step(outer - chunks, element)))[:, :, None]
-        counts, share = products != 0, self.count / len(products)
+        counts, share = products != 0, self.total / len(products)
         swamping = share * int(counts.sum()), share * int((counts & is_lost).sum())
         if element.overflow == "wrap":  # two's complement comes back from a detour
             return Verdict(0.0, *swamping, math.inf, -math.inf)

@@ -12,7 +12,7 @@ TASK = "model=mlp", "model.hidden=[32]", "data.limit=640", "optimizer.lr=0.05", 
 BROKEN = {
     "gradient_underflow": ("quantizer.backward=q4.4", "fc output gradient"),
     "clipping": ("quantizer.forward.int_bits=-4 policy=activations_only", "fc1 output"),
-    "lost_updates": ("updates.weights=q2.5", "fc1.weight (stored)"),
+    "lost_updates": ("updates.weights=q2.4", "fc1.weight (stored)"),
     "accumulator_overflow": ("quantizer=none policy.default.accumulate=q2.20:wrap", "fc1 accumulate (output)"),
     "second_moment_zero": ("optimizer=adamw optimizer.lr=0.01 +buffers.exp_avg_sq=uq0.12", "fc1.weight (exp_avg_sq)"),
     "overflow": ("quantizer=fp16 trainer.loss_scale=1e7", "fc output gradient"),
@@ -35,11 +35,9 @@ def test_six_broken_runs_are_named_and_mended_and_three_healthy_ones_left_alone(
         assert shlex.split(printed) == first["overrides"]
         assert broken > 0.2 or first["finding"] in run.out
         _, mended = train(*overrides.split(), *shlex.split(printed))
-        print(f"{cause}: {broken:.1%}, {mended:.1%} with {printed.strip()}, {in_float:.1%} in float")
         assert in_float - broken > 0.2 and mended - broken > 0.8 * (in_float - broken), (cause, broken, mended)
     for overrides in HEALTHY:
         run, accuracy = train(*overrides.split())
-        print(f"{overrides}: {accuracy:.1%}")
         assert 0.7 < accuracy < 0.96  # not so good that it would be passed unseen
         assert (explain(run.folder), run.out.splitlines()[-1][:11]) == ([], "Run folder:")
     assert cli("explain", str(run.folder)).out.endswith("Nothing was found.\n")

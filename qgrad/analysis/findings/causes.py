@@ -123,7 +123,8 @@ def _grade_gradient_underflow(run: Evidence, trace: Trace, row: Row) -> int:
 
 def _grade_value_underflow(run: Evidence, trace: Trace, row: Row) -> int:
     is_value = not (trace.tag.endswith("_grad") or trace.is_sum or trace.is_in_optimizer)
-    return _grade_underflow(trace, row) if is_value else FINE
+    # A scale puts the grid where the values are, so the zeros of a ternary weight are no accident.
+    return min(_grade_underflow(trace, row), SUSPECT if trace.largest is None else GRAVE) if is_value else FINE
 
 
 def _underflow_evidence(trace: Trace, row: Row) -> str:

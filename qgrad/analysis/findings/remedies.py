@@ -15,6 +15,7 @@ Change = Callable[[Fields, list[Trace], list[Trace]], Fields | None]
 """From a format, the sites that suffer in it and all that share its setting, to a better format if one is known."""
 
 _WORDS = ("forward", "backward", "both")
+_IN_METHOD = {"method.weights": "method.weight_bits", "method.activations": "method.activation_bits"}
 _IN_UPDATES = {"weight": "weights", "weight_grad": "grads", "accumulator": "accumulator"}
 
 
@@ -28,6 +29,9 @@ def overrides_for(run: Evidence, traces: Sequence[Trace], change: Change) -> lis
         followers = [trace for trace in run.traces if trace.is_in_optimizer and _follows(run, slots[trace], slot)]
         sharers = [trace for trace in run.traces if slot in slots[trace]] + followers
         overrides += _spelled(run, slot, old, _checked(change(dict(old), victims, sharers)) if old else None)
+    for slot, key in _IN_METHOD.items():
+        if any(run.slots.get(slot) == trace.codec and not slots[trace] for trace in traces):
+            overrides.append(setting(run, key, 8 if (run.config.get(key) or 0) < 8 else 16))
     return overrides
 
 

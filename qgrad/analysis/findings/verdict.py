@@ -156,7 +156,7 @@ def _found(run: Evidence, cause: Cause, rank: int) -> Iterator[tuple[tuple[float
         traces = [hit.trace for hit in hits if hit.rows[0].get("step") == row.get("step")]
     overrides, advice = cause.remedy(run, traces)
     if not overrides:
-        advice = "Their codec comes from a recipe or a method. Choose a wider one, or leave them out with a rule."
+        advice = "No one setting holds their codec, as in a recipe. Choose a wider one, or leave them out with a rule."
     if cause.name in ("clipping", "underflow", "gradient_underflow") and is_plain_fixed_point(worst.fields):
         bits = worst.fields["int_bits"] + worst.fields["frac_bits"]
         advice += f" To stay at {bits} bits, `qgrad plan` with the task's overrides and --bits {bits} gives each site"

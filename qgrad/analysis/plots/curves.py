@@ -162,7 +162,9 @@ def _draw_panel(
     style(panel, x, y)
     if x in ("step", "epoch"):
         panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    ceiling = _scale(panel, y, sound, wild) if baseline is None else _scale_differences(panel, y, sound, wild)
+    ceiling = _scale(panel, y, sound, wild) if baseline is None else np.inf
+    if baseline is not None:
+        _scale_differences(panel, y, sound + wild)
     for at, value, colour in crosses:
         panel.plot(at, min(value, ceiling), "X", color=colour, markersize=9, markeredgecolor="white", clip_on=False)
     if not sound and not wild:
@@ -170,17 +172,17 @@ def _draw_panel(
         panel.text(0.5, 0.5, note, ha="center", transform=panel.transAxes)
 
 
-def _scale_differences(panel: Axes, y: str, sound: list[float], wild: list[float]) -> float:
-    """Mark the baseline, and keep a blow-up from flattening the rest. Returns the top."""
+def _scale_differences(panel: Axes, y: str, values: list[float]) -> None:
+    """Mark the baseline, and keep a blow-up from flattening the rest."""
     panel.axhline(0, color="black", linewidth=1, zorder=1)
     panel.set_ylabel(f"{panel.get_ylabel()} minus the baseline's" + ", points" * is_share(y))
+    sizes = [abs(value) for value in values if value]
     if is_share(y):
         panel.yaxis.set_major_formatter(PercentFormatter(1, symbol=None))
-    reach = 3 * max(map(abs, sound), default=0)
-    if not reach or max(wild, default=0) <= reach:
-        return np.inf
-    panel.set_ylim(min(*sound, *wild, 0) - reach / 20, reach)
-    return reach
+    elif sizes and max(sizes) > 300 * (usual := float(np.median(sizes))):
+        linear = 10.0 ** np.ceil(np.log10(usual))
+        panel.set_yscale("symlog", linthresh=linear, linscale=2)
+        panel.set_ylim(min(1.5 * min(values), -linear / 5), max(1.5 * max(values), linear / 5))
 
 
 def _scale(panel: Axes, y: str, sound: list[float], wild: list[float]) -> float:

@@ -23,7 +23,10 @@ _LINES: dict[str, dict[str, Any]] = {
     "the largest magnitude": {"color": "black", "linewidth": 1},
     "the format's largest value": {"color": "tab:red", "linewidth": 1.6},
     "its smallest positive value": {"color": "tab:orange", "linewidth": 1.6},
-    "the same under a scale that fits the largest magnitude": {"color": "tab:orange", "linestyle": "--"},
+    "the format's smallest positive value, if its scale fits that magnitude": {
+        "color": "tab:orange",
+        "linestyle": "--",
+    },
 }
 
 
