@@ -37,7 +37,7 @@ EVERYTHING = (
     "trainer.batch_size=100",
     "trainer.accumulate=2",
     "trainer.measure_every=4",
-    "trainer.compare_every=7",
+    "trainer.compare_every=8",
 )
 
 
