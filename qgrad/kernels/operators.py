@@ -108,7 +108,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "mean_magnitudes": lambda x, grouping: x.new_empty(grouping.total(x.shape), dtype=torch.float32),
     "pack_codes": lambda codes, bits: _bytes(codes, (codes.numel() * bits + 7) // 8),
     "unpack_codes": lambda data, bits, count: data.new_empty(count, dtype=torch.int32),
-    "fingerprint": lambda codes: codes.new_empty((), dtype=torch.int64),
+    "fingerprint": lambda codes, **_: codes.new_empty((), dtype=torch.int64),
     "smaq_counts": lambda x, smaq: x.new_empty(2, dtype=torch.int64),
     "smaq_encode": lambda x, **_: _bytes(x, torch.library.get_ctx().new_dynamic_size()),
     "s2fp8_encode": lambda x, **_: _bytes(x, math.prod(x.shape) + HEADER_BYTES),
