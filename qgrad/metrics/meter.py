@@ -16,7 +16,7 @@ from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
 from qgrad.common.torch_private import after_backward, backward_task
 from qgrad.kernels.shortcuts import count_updates
-from qgrad.metrics.details import DETAILS, GRADIENT, Agreement, Details, sum_figures
+from qgrad.metrics.details import DETAILS, GRADIENT, SUM_TAGS, Agreement, Details, sum_figures
 from qgrad.metrics.exponents import histograms
 from qgrad.metrics.running_sums import SampledSums
 from qgrad.metrics.site import Site
@@ -254,7 +254,10 @@ def _address(site: Site, tag: str, codec: str) -> tuple[Any, ...]:
 
 def _row(address: tuple[Any, ...], tally: Tally) -> dict[str, Any]:
     figures = tally.compression() | tally.numerics() | tally.extremes()
-    return dict(zip(_ADDRESS, address, strict=True)) | figures | dict.fromkeys(DETAILS)
+    row = dict(zip(_ADDRESS, address, strict=True)) | figures | dict.fromkeys(DETAILS)
+    if row["tag"] in SUM_TAGS.values():  # sums are not stored, and must not count for whoever adds up the rows
+        row |= {"orig_size": 0, "new_size": 0, "ratio": None}
+    return row
 
 
 def _are_finite(agreements: Mapping[str, tuple[float, ...]]) -> bool:

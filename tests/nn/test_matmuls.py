@@ -356,7 +356,7 @@ def test_operands_are_sites_that_the_meter_counts():
     x, g, w = 16 * 32 * 4.5 + 32, 16 * 48 * 4.5 + 32, 32 * 48 * 4 + 6 * 8 + 32
     sizes = {"output.input": x, "output.weight": w, "input_grad.grad": g, "input_grad.weight": w}
     sizes |= {"weight_grad.grad": g, "weight_grad.input": x}
-    assert {row["role"]: row["new_size"] for row in meter.by_site()} == sizes
+    assert {row["role"]: row["new_size"] for row in meter.by_site()} == sizes | {"accumulate": 0}
     totals = [meter.summary()[f"compression/new_size_{tag}"] for tag in ("activation", "activation_grad", "weight")]
     assert totals == [2 * x, 2 * g, 2 * w]
     assert [site.role for site in qgrad.sites(layer)] == [*sizes, "accumulate"]
