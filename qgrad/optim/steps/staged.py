@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from qgrad.codecs.coding import Coding
 from qgrad.kernels import dispatch
-from qgrad.kernels.steps import Coefficients
+from qgrad.kernels.steps import Arithmetic, Batch, Coefficients, Member, Storage
 from qgrad.metrics import meter
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
-from qgrad.optim.steps.fusion import Fusion, buffer_dtype
+from qgrad.optim.steps.fusion import Fusion, buffer_dtype, recipe_of
 
 
 def step_in_stages(
@@ -29,7 +29,7 @@ def step_in_stages(
     """Step one parameter. Its buffers may be held in any form, and end up in that of today's settings."""
     parameter, (arithmetic, names) = member.parameter, fusion.formula
 
-    def keep(number: int, new: Tensor) -> Tensor:
+    def keep(number: int, new: Tensor, is_read: bool = True) -> Tensor:
         name, codec = names[number], fusion.codecs[number]
         if codec is None:
             state[name] = new.to(buffer_dtype(member, None))
@@ -38,7 +38,7 @@ def step_in_stages(
         if stepper.packs:
             stepper.packed_state.put(parameter, state, name, held := coder.pack(new))
             return held.decode(parameter) if arithmetic.reads_coded else new
-        state[name] = new if arithmetic.reads_coded else new.clone()
+        state[name] = new.clone() if is_read and not arithmetic.reads_coded else new
         coder.overwrite(state[name])
         return new
 
@@ -48,8 +48,26 @@ def step_in_stages(
         if names:
             stepper.packed_state.unpack(parameter, state)
         buffers = [None if state.get(name) is None else state[name].float() for name in names]
-        weights.copy_(dispatch.stepped(weights, gradient, buffers, keep, arithmetic, numbers))
+        if (updated := _step_in_place([weights, gradient, *buffers], arithmetic, numbers)) is None:
+            weights.copy_(dispatch.stepped(weights, gradient, buffers, keep, arithmetic, numbers))
+        for number, new in enumerate(updated or ()):
+            keep(number, new, is_read=False)
         stepper.store(member, before)
+
+
+def _step_in_place(tensors: list[Any], arithmetic: Arithmetic, numbers: Coefficients) -> list[Tensor] | None:
+    """The kernel without any codec, which spares the temporaries. Returns the buffers, or None if it cannot serve."""
+    weights = tensors[0]
+    if arithmetic.reads_coded or dispatch.is_recording() or not 0 < weights.numel() <= 2**32:
+        return None
+    if not all(x is not None and dispatch.can_address(x) and x.is_contiguous() and not x.is_neg() for x in tensors):
+        return None
+    if not all(x.shape == weights.shape and x.device == weights.device for x in tensors):
+        return None
+    count = len(tensors)
+    member = Member(weights.numel(), tensors, [0] * count, [None] * count, numbers._replace(factor=1.0))
+    dispatch.fused_step(Batch(recipe_of(arithmetic, (Storage(torch.float32),) * count), [member]))
+    return tensors[2:]
 
 
 def _coded_gradient(stepper: Stepper, member: ParameterSettings, factor: float) -> Tensor:
