@@ -106,3 +106,10 @@ def test_a_budget_plan_is_an_evaluation_of_the_run(cli):
     matrices = "+policy.rules.matrices={types:[Conv2d,Linear],weight:int2}"
     single = cli("eval", str(trained.folder), matrices, steps=None).summary()["val/loss"]
     assert run.summary()["val/loss"] < single and f"int2, has {single:.4f}" in outcome.out
+
+
+def test_a_plan_keeps_the_tasks_frozen_parameters_and_rates(cli):
+    groups = "+updates.groups.body={match:fc1.*,frozen:true}", "+updates.groups.head={match:fc.bias,lr:0.5}"
+    found = planned(cli, "model=mlp", "model.hidden=[12]", *groups, "--bits", "8")[1]["updates"]["groups"]
+    assert found["fc1_weight"].keys() == {"match", "frozen", "weights"}
+    assert [name for name, group in found.items() if group.get("lr") == 0.5] == ["fc_bias"]

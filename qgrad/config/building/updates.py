@@ -143,7 +143,7 @@ def groups_by_parameter(config: Config, model: nn.Module) -> dict[str, Config]:
     left: dict[str, Tensor] = dict(model.named_parameters())
     found = {}
     for group in (config["updates"].get("groups") or {}).values():
-        for name in _select(model, left, group):
+        for name in _select(model, list(left), group, is_strict=True):
             found[name] = group
             del left[name]
     return found
