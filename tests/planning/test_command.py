@@ -113,3 +113,9 @@ def test_a_plan_keeps_the_tasks_frozen_parameters_and_rates(cli):
     found = planned(cli, "model=mlp", "model.hidden=[12]", *groups, "--bits", "8")[1]["updates"]["groups"]
     assert found["fc1_weight"].keys() == {"match", "frozen", "weights"}
     assert [name for name, group in found.items() if group.get("lr") == 0.5] == ["fc_bias"]
+
+
+def test_comparing_gradients_adds_no_values_to_a_step(cli):
+    outcome, _ = planned(cli, "model=mlp", "model.hidden=[12]", "trainer.compare_every=2", "--bits", "8,weight=16")
+    weights, outputs = 65 * 12 + 13 * 10, 64 * (12 + 10)
+    assert f"{8 + 8 * weights / (3 * weights + 2 * outputs):.3g} bits a value" in outcome.out

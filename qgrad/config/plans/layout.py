@@ -36,13 +36,14 @@ def in_float(config: Config) -> Config:
     updates = {key: value for key, value in config["updates"].items() if key not in ("use_coded_buffers", "packed")}
     groups = updates.get("groups") or {}
     groups = {name: {k: v for k, v in group.items() if k not in CODEC_KEYS} for name, group in groups.items()}
+    trainer = config["trainer"] | {"compare_every": 0}  # a profile would count its second pass too
     return config | {
         "quantizer": {"forward": None, "backward": None},
         "policy": config["policy"] | {"default": {}, "rules": {}, "loss": None},
         "updates": updates | dict.fromkeys(CODEC_KEYS[:3]) | {"groups": groups},
         "buffers": {"default": None},
         "saved": None,
-        "trainer": config["trainer"] | dict.fromkeys(("save_packed", "export_integers", "compile"), False),
+        "trainer": trainer | dict.fromkeys(("save_packed", "export_integers", "compile"), False),
     }
 
 
