@@ -119,3 +119,12 @@ def test_comparing_gradients_adds_no_values_to_a_step(cli):
     outcome, _ = planned(cli, "model=mlp", "model.hidden=[12]", "trainer.compare_every=2", "--bits", "8,weight=16")
     weights, outputs = 65 * 12 + 13 * 10, 64 * (12 + 10)
     assert f"{8 + 8 * weights / (3 * weights + 2 * outputs):.3g} bits a value" in outcome.out
+
+
+def test_a_budget_plan_of_a_folded_run_runs(cli):
+    trained = cli("method=ptq", "policy.fold_bn=true", steps=2)
+    outcome = cli("plan", str(trained.folder), "--budget", "9", "--formats", "int8", "-o", "conf/experiment/mine.yaml")
+    run = run_plan(cli)
+    assert run.status == 0, run.err
+    expected = f"loss {run.summary()['val/loss']:.4f}, in float {trained.summary()['float/val/loss']:.4f}"
+    assert expected in outcome.out

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
 from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
-from qgrad.config.building.planned import check_planned_for
+from qgrad.config.building.planned import check_planned_for, layers_in
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
 from qgrad.config.building.tasks import build_model
@@ -105,6 +105,14 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
     return Job(parts, method, data, settings, seed, sites), slots.record
+
+
+def layers_as_built(config: Config, job: Job) -> list[str]:
+    """What `planned_for` is checked against: the model before a checkpoint has folded or replaced any of it."""
+    if job.parts.start is None:
+        return layers_in(job.parts.model)
+    with torch.random.fork_rng(devices=[]):
+        return layers_in(build_model(with_tokenizer(config, origin_of(job.method)), job.data))
 
 
 def _build_scheduler(config: Config, optimizer: Optimizer, steps: int, steps_per_epoch: int) -> LRScheduler | None:

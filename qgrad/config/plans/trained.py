@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from qgrad.config.building.job import build_job
-from qgrad.config.building.planned import layers_in
+from qgrad.config.building.job import build_job, layers_as_built
 from qgrad.config.imports import load_imports
 from qgrad.config.plans.files import write_experiment
 from qgrad.config.plans.layout import Config, key_for, spelled
@@ -34,7 +33,7 @@ def plan_trained(task: Sequence[str], budget: float, formats: str | None, path: 
     load_imports(config["imports"])
     with redirect_stdout(io.StringIO()):
         job, _ = build_job(config)
-    layers, trainer = layers_in(job.parts.model), Trainer(job.data, job.settings, job.seed)
+    layers, trainer = layers_as_built(config, job), Trainer(job.data, job.settings, job.seed)
     session = Session(job.parts, trainer, path.parent)
     session.quantize()  # which only replaces and folds
     batches = [batch for batch, _ in zip(trainer.training_batches(), range(_BATCHES), strict=False)]

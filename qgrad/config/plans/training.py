@@ -13,8 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from qgrad.codecs import Codec
-from qgrad.config.building.job import build_job
-from qgrad.config.building.planned import layers_in
+from qgrad.config.building.job import build_job, layers_as_built
 from qgrad.config.compose import compose
 from qgrad.config.imports import load_imports
 from qgrad.config.launch import run_alone
@@ -73,7 +72,7 @@ class Planner:
         config = _config_to_plan(overrides, config_dir)
         load_imports(config["imports"])
         job, _ = build_job(config)
-        self._config: Config = config | {"planned_for": layers_in(job.parts.model)}
+        self._config: Config = config | {"planned_for": layers_as_built(config, job)}
         self._layout = Layout(self._config, job.parts)
         if not self._layout.templates:
             raise SettingError(
