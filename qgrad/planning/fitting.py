@@ -10,6 +10,9 @@ from qgrad.planning.profile import ROLES, Extent, Place
 
 LEAST_BITS, MOST_BITS = 2, 24
 _FARTHEST = 60  # binary places from 1, which leaves float32 room for any word
+# Where a spike does not clip, it ends the run or changes its sign. So the range holds this many times the peak, since
+# other seeds and unwatched steps have higher ones.
+_ROOM = {"infinity": 16, "wrap": 2}
 Bits = int | Mapping[str, int]
 
 
@@ -27,7 +30,9 @@ def word_length(codec: Codec) -> int:
 
 def fitted(like: Codec, bits: int, place: Place, extent: Extent) -> Codec:
     """A format of the kind, rounding and overflow mode of `like`, whose range just holds `extent`."""
-    fields, reach = like.fields(), min(max(extent.reach, 2.0**-_FARTHEST), 2.0**_FARTHEST) if extent.reach else 1.0
+    fields = like.fields()
+    reach = max(extent.reach, extent.peak * _ROOM.get(fields["overflow"], 0))
+    reach = min(max(reach, 2.0**-_FARTHEST), 2.0**_FARTHEST) if reach else 1.0
     changes: dict[str, object]
     if fields["kind"] == "fixed_point":
         is_signed = fields["signed"] or extent.is_signed

@@ -57,11 +57,13 @@ class Extent:
         reach: The magnitude that its format is to hold: a high percentile of its largest in each step.
         values: How many it has in a step.
         is_signed: Whether any was negative.
+        peak: The largest magnitude in any step that was watched.
     """
 
     reach: float
     values: int
     is_signed: bool
+    peak: float = 0.0
 
 
 Profile = dict[Place, Extent]
@@ -145,6 +147,7 @@ class Profiler:
             reach = float(np.percentile(ends.max(1), _PERCENTILE, method="higher"))
             if not math.isfinite(reach):
                 raise SettingError(f"{place} is not finite in the float run, so there is nothing to plan from.")
-            profile[place] = Extent(reach, max(self._values[place].values()), bool((ends[:, 0] > 0).any()))
+            is_signed, peak = bool((ends[:, 0] > 0).any()), float(ends[np.isfinite(ends)].max())
+            profile[place] = Extent(reach, max(self._values[place].values()), is_signed, peak)
         weights = {place.path: extent for place, extent in profile.items() if place.tensor == "weight"}
         return profile | {Place(path, same): weights[path] for path in weights for same in ("read", "accumulator")}

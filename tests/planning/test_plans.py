@@ -29,9 +29,9 @@ def test_a_profile_holds_the_90th_percentile_of_each_steps_largest():
         with torch.no_grad():
             model(torch.tensor([[1e9]]))  # validation is no part of it
     profile = profiler.finish()
-    assert profile["0", "output"] == Extent(30, 2, True)  # before the ReLU that overwrites it
-    assert profile["0", "output_grad"] == Extent(0.25, 2, False)
-    assert profile["0.weight", "weight"] == Extent(3, 1, False)
+    assert profile["0", "output"] == Extent(30, 2, True, 33)  # before the ReLU that overwrites it
+    assert profile["0", "output_grad"] == Extent(0.25, 2, False, 0.25)
+    assert profile["0.weight", "weight"] == Extent(3, 1, False, 3)
     assert profile["0.weight", "weight_grad"].reach == 2.5
     assert profile["0.weight", "optimizer_momentum_buffer"].reach == sum(
         step / 4 / 2 ** (10 - step) for step in range(11)
@@ -75,6 +75,14 @@ def test_a_minifloat_gets_its_bias(like, bits, reach):
         and found.bits == bits
         and reach <= found(torch.tensor(1e30)).item() < 2 * reach
     )
+
+
+@pytest.mark.parametrize(
+    ("like", "holds_it"), [("fp16", True), ("q4.12:wrap", True), ("q4.12", False), ("e5m2", False)]
+)
+def test_only_a_format_that_saturates_may_leave_out_a_spike(like, holds_it):
+    found = fitted(qgrad.codec(like), 16, Place("", "output"), Extent(1, 1, True, peak=5))
+    assert (found(torch.tensor(8.0)).item() == 8) == holds_it
 
 
 def test_word_lengths_by_role():
