@@ -77,6 +77,15 @@ def test_how_much_evidence_it_takes(add_run):
     assert qgrad.codec(finding.overrides[0].removeprefix("quantizer.backward=")).smallest < 0.01 / 100
 
 
+def test_gradients_that_are_mostly_noise_come_before_the_clipping_that_follows(add_run):
+    settings = BACKWARD | coded("quantizer.backward", "q4.4:sr") | coded("quantizer.forward", "q4.4")
+    noisy = GRADIENT | {"codec": "q4.4:sr", "underflow": 0.95, "sqnr_db": -9.0}
+    by_step = {1: [noisy], 51: [noisy, {"clipped": 0.8, "sqnr_db": 3.0, "max": 50.0}]}
+    assert causes(add_run(STUCK, rows=FLAT, by_step=by_step, **settings)) == ["gradient_underflow", "clipping"]
+    assert causes(add_run(LEARNED, rows=FLAT, by_step={1: [noisy]}, **settings)) == []
+    assert causes(add_run(STUCK, rows=FLAT, by_step={1: [noisy]}, **settings)) == ["unexplained"]
+
+
 def test_overrides_go_to_the_rule_that_holds_the_codec(add_run):
     settings = coded("quantizer.forward", "q4.12") | coded("policy.rules.head.output", "q1.7")
     site = {"codec": "q1.7", "clipped": 0.5, "sqnr_db": 2.0, "max": 40.0}

@@ -1,7 +1,7 @@
 """The ways in which a format ruins a run: how each shows in a site's figures, and what cures it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qgrad.analysis.findings import remedies
 from qgrad.analysis.findings.evidence import Evidence, Row, Trace, decibels_of, peak_of
@@ -112,6 +112,12 @@ def _grade_underflow(trace: Trace, row: Row) -> int:
     return _graded(share >= 0.5 and decibels <= 3, share >= 0.5 and decibels <= 8)
 
 
+def _is_mostly_noise(trace: Trace, row: Row) -> bool:
+    """Far under one step, stochastic rounding gives zeros, and a few values that are many times too large."""
+    is_finite = row.get("sqnr_db") is not None
+    return trace.is_stochastic and (row.get("underflow") or 0) >= 0.9 and is_finite and row["sqnr_db"] <= -6
+
+
 def _is_of_gradients(trace: Trace) -> bool:
     is_momentum = trace.role.startswith("optimizer_") and not trace.is_second_moment
     return is_momentum or (trace.tag.endswith("_grad") and not trace.is_sum)
@@ -130,7 +136,10 @@ def _grade_value_underflow(run: Evidence, trace: Trace, row: Row) -> int:
 def _underflow_evidence(trace: Trace, row: Row) -> str:
     limits = trace.format.value_range if trace.format is not None and trace.largest is not None else None
     text = f"{percent(row['underflow'])} of the non-zero values become zero in {trace.codec}"
-    return text + (f", which begins at {limits[0]:.3g}. The largest is {peak_of(row):.3g}." if limits else ".")
+    text += f", which begins at {limits[0]:.3g}. The largest is {peak_of(row):.3g}." if limits else "."
+    if _is_mostly_noise(trace, row):
+        text += f" The rest round up to a whole step, for a signal to noise of {decibels_of(row):.0f} dB."
+    return text
 
 
 def _refine(run: Evidence, traces: list[Trace]) -> tuple[list[str], str]:
@@ -219,4 +228,10 @@ CAUSES = (
             "This adds precision. In a minifloat, `chunk` or stochastic rounding may do as well without it.",
         ),
     ),
+)
+
+# Many a run averages this away, so it is looked for only behind clipping.
+GRADIENT_NOISE = replace(
+    next(cause for cause in CAUSES if cause.name == "gradient_underflow"),
+    grade=lambda run, trace, row: _graded(_is_of_gradients(trace) and _is_mostly_noise(trace, row), False),
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from qgrad.analysis.findings import symptoms
-from qgrad.analysis.findings.causes import CAUSES, FINE, GRAVE, SUSPECT, Cause
+from qgrad.analysis.findings.causes import CAUSES, FINE, GRADIENT_NOISE, GRAVE, SUSPECT, Cause
 from qgrad.analysis.findings.evidence import Evidence, Row, Trace
 from qgrad.analysis.findings.finding import Finding, numbered
 from qgrad.analysis.findings.remedies import is_plain_fixed_point
@@ -94,6 +94,11 @@ def _findings(run: Evidence) -> list[Finding]:
         seen = min((step for step in measured if step >= (unstable.step or 0)), default=unstable.step or 0)
         ranked.append(((-GRAVE, seen, _UNSTABLE_RANK), unstable))
     findings = [finding for _, finding in sorted(ranked, key=lambda pair: pair[0])]
+    if run.is_suspect and findings and findings[0].cause == "clipping":
+        # Gradients that are mostly noise make the weights wander until the outputs leave their range.
+        for _, noise in _found(run, GRADIENT_NOISE, 0):
+            if (noise.step or 0) < (findings[0].step or 0):
+                findings = [noise, *(finding for finding in findings if finding.cause != noise.cause)]
     if run.is_suspect and not any(order[0] == -GRAVE for order, _ in ranked):
         guesses = list(symptoms.last_resorts(run))
         sure = [guess for guess in guesses if guess.cause != "unexplained"]
