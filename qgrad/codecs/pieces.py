@@ -21,7 +21,7 @@ def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
     A piece keeps the tensor's axes, and takes its key from `key_from`.
     """
     codec, axis = coding
-    if not isinstance(codec, KernelCodec) or not is_as_built(type(codec)):
+    if not isinstance(codec, KernelCodec) or not is_as_built(codec):
         return None
     if codec.scale is None:
         return 1

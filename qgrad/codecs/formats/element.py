@@ -37,10 +37,14 @@ _CODING_METHODS = {
 }
 
 
-@functools.cache
-def is_as_built(cls: type[Codec]) -> bool:
+def is_as_built(codec: Codec) -> bool:
     """Whether no user's class overrides how it codes, so that a kernel which knows only the format can stand in."""
-    owners = (next(base for base in cls.__mro__ if name in vars(base)) for name in _CODING_METHODS)
+    return _has_only_our_methods(type(codec).__mro__)
+
+
+@functools.cache
+def _has_only_our_methods(bases: tuple[type, ...]) -> bool:
+    owners = (next(base for base in bases if name in vars(base)) for name in _CODING_METHODS)
     return all(owner.__module__.startswith("qgrad.") for owner in owners)
 
 
@@ -234,7 +238,7 @@ class ElementCodec(RoundingCodec, KernelCodec):
         return dispatch.round_and_find_clipped(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def _on_kernels(self, x: Tensor, axis: int | None) -> tuple[Element, Grouping | None, Tensor | None] | None:
-        if not is_as_built(type(self)) or x.dtype not in DTYPES:
+        if not is_as_built(self) or x.dtype not in DTYPES:
             return None
         return self._elements[x.dtype], *self._scaling(x, axis)
 
@@ -260,7 +264,7 @@ class ElementCodec(RoundingCodec, KernelCodec):
     @property
     def local_format(self) -> tuple[Element, int] | None:
         element = self.element()
-        if not is_as_built(type(self)) or isinstance(self.scale, str) or element.scale_rule == "two_level":
+        if not is_as_built(self) or isinstance(self.scale, str) or element.scale_rule == "two_level":
             return None
         return None if element.needs_float64 else (element, self.scale or 0)
 
