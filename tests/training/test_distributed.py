@@ -79,7 +79,8 @@ def run_on_each_rank():
     run("qat", "method=qat", "method.observer=lsq", "trainer.max_steps=3")
     statuses["eval"] = main(["eval", "whole", "hydra.run.dir=eval"])
     for seeds in ("1", "0,1"):
-        statuses["grown"] = main(["-m", *PLAIN, f"seed={seeds}", "logger=none", "hydra.sweep.dir=grown"])
+        sweep = *PLAIN, "trainer.compare_every=5", f"seed={seeds}", "logger=none", "hydra.sweep.dir=grown"
+        statuses["grown"] = main(["-m", *sweep])
     run("smaq", "exchange.codec=smaq")
     run("diverged", "quantizer=none", "optimizer.lr=1e30", "exchange.codec=q4.4")
     Path(f"statuses{distributed.get_rank()}.json").write_text(json.dumps(statuses))
