@@ -13,7 +13,6 @@ from torch import nn
 
 import qgrad
 from qgrad.training.records.model_files import save_model
-from qgrad.training.session import Session
 from qgrad.training.start import load_start
 
 SMALL = ("model=mlp", "model.hidden=[16]")
@@ -114,13 +113,11 @@ def test_a_file_without_room_is_named_and_the_old_one_kept(tmp_path, write):
 
 @pytest.mark.parametrize("flags", [(), ("-m",)])
 def test_no_room_for_the_model_gives_no_traceback(cli, monkeypatch, flags):
-    save = Session.save
-
-    def cramped(session):
+    def cramped(model, path):
         with files_of_at_most(3000):
-            save(session)
+            save_model(model, path)
 
-    monkeypatch.setattr(Session, "save", cramped)
+    monkeypatch.setattr("qgrad.training.session.save_model", cramped)
     run = cli(*flags, *SMALL)
     assert (run.status, "model.pt" in run.err, "Traceback" in run.err) == (1, True, False)
 

@@ -16,7 +16,8 @@ from qgrad.kernels.triton.device import operands
 from qgrad.kernels.triton.records import Form, record_of, with_constants
 from qgrad.kernels.triton.runtime import device_function, launch
 
-_PIECE, _VALUES_A_WARP, _ALIGNMENT = 1024, 256, 16
+_PIECE, _ALIGNMENT = 1024, 16
+_VALUES_A_WARP, _MOST_WARPS = 128, 16  # with more values a thread spills, and AMD takes no more warps
 _ROLES = 6  # weights, gradient, master and three buffers
 
 _OWN_FIELDS = ("at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared")
@@ -201,5 +202,5 @@ def fused_step(batch: Batch) -> None:
     flags: list[Tensor] = [flag for member in batch.members for flag in member.lost if flag is not None]
     was_lost = torch.stack(flags) if flags else table.new_empty(1, dtype=torch.bool)
     arguments = table, len(batch.members), was_lost, records, terms, *held
-    launch(step_kernel, programs, *arguments, warps=terms.length // _VALUES_A_WARP)
+    launch(step_kernel, programs, *arguments, warps=min(terms.length // _VALUES_A_WARP, _MOST_WARPS))
     batch.note_writes()
