@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from qgrad import moved  # noqa: F401  (it lets old pickles find their classes)
-from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
+from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, Ternary, codec
 from qgrad.costs import count_costs
 from qgrad.errors import SettingError
 from qgrad.export.integers import export_integers
@@ -56,6 +56,7 @@ __all__ = [
     "Site",
     "SiteTable",
     "SmaQ",
+    "Ternary",
     "backend",
     "calibrate",
     "codec",

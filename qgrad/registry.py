@@ -20,6 +20,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "observer": (),
     "optimizer": ("params",),
     "replacement": (),
+    "scale_rule": ("values",),
     "scheduler": ("optimizer", "steps", "steps_per_epoch"),
 }
 
@@ -62,6 +63,11 @@ def register_yielding(group: str, name: str) -> Callable[[Constructor], Construc
         return constructor
 
     return add
+
+
+def is_yielding(group: str, name: str) -> bool:
+    """Whether `name` is a built-in choice that a user's own would replace."""
+    return _constructors[group].get(name) in _yielding
 
 
 def _origin(constructor: Callable[..., Any]) -> str:

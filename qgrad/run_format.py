@@ -53,6 +53,8 @@ ADDED_KEYS = (
     AddedKey("", "planned_for", []),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
+    *(AddedKey("*", "scale_from", "max", kind) for kind in ("fixed_point", "integer", "minifloat", "codebook")),
+    AddedKey("*", "full_range", False, "integer"),
 )
 
 

@@ -15,7 +15,19 @@ def random_words_kernel(indices, key: tl.int64):
 
 @triton.jit
 def floors_kernel(
-    source, target, clipped, record, ranges, second_row, top, key, key_at, walk, TILE: tl.constexpr, FORM: tl.constexpr
+    source,
+    target,
+    clipped,
+    record,
+    ranges,
+    stored,
+    second_row,
+    top,
+    key,
+    key_at,
+    walk,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
 ):
     """Takes the place of `round_kernel`, and rounds down whatever it is asked."""
     at = memory.coordinates(walk, TILE)
@@ -25,7 +37,19 @@ def floors_kernel(
 
 @triton.jit
 def broken_kernel(
-    source, target, clipped, record, ranges, second_row, top, key, key_at, walk, TILE: tl.constexpr, FORM: tl.constexpr
+    source,
+    target,
+    clipped,
+    record,
+    ranges,
+    stored,
+    second_row,
+    top,
+    key,
+    key_at,
+    walk,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
 ):
     """Does not compile."""
     tl.store(target + tl.arange(0, 3), 0.0)

@@ -10,7 +10,16 @@ defaults:
 
 vars:
   case: nvfp4
-  cases: {float32: null, bf16: bf16, fp8: fp8, mxfp8: mxfp8, mxfp4: mxfp4, nvfp4: nvfp4, nvfp4_nearest: nvfp4_nearest}
+  cases:
+    float32: null
+    bf16: bf16
+    fp8: fp8
+    mxfp8: mxfp8
+    mxfp4: mxfp4
+    nvfp4: nvfp4
+    nvfp4_nearest: nvfp4_nearest
+    nvfp4_unbiased: nvfp4_unbiased
+    quartet2: quartet2
 
 model: {layers: 2, width: 64}
 data: {context: 64, val_share: 0.02, test_share: 0.02}
@@ -25,4 +34,4 @@ hydra:
   sweeper:
     params:
       seed: 0,1,2
-      vars.case: float32,bf16,fp8,mxfp8,mxfp4,nvfp4,nvfp4_nearest
+      vars.case: float32,bf16,fp8,mxfp8,mxfp4,nvfp4,nvfp4_nearest,nvfp4_unbiased,quartet2

@@ -14,6 +14,7 @@ from experiments.benchmarks.timing import compare, medians, print_table
 NAMES = (
     *("e4m3", "e5m2", "e2m1", "fp16", "bf16", "int8", "int8@channel", "int4@64", "uint4@64", "e4m3@tensor", "bfp8"),
     *("mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4", "sign", "nf4", "dyn8", "udyn8", "dyn4", "smaq", "s2fp8"),
+    *("e4m3fnuz", "int8@token", "ternary", "nvfp4:up", "nvfp4:four6", "nvfp4:eden", "int4@64:mse"),
 )
 
 
@@ -24,9 +25,8 @@ def _codecs() -> dict[str, qgrad.Codec]:
 
 def _operations(codec: qgrad.Codec, x: Tensor) -> dict[str, Callable[[], object]]:
     fields = codec.fields()
-    modes = {
-        mode: qgrad.codec(fields | {"rounding": mode}) for mode in ("nearest", "stochastic") if "rounding" in fields
-    }
+    has_modes = "rounding" in fields and fields.get("scale_rule") != "two_level_eden"
+    modes = {mode: qgrad.codec(fields | {"rounding": mode}) for mode in ("nearest", "stochastic") if has_modes}
     operations = {mode: partial(variant, x) for mode, variant in (modes or {"nearest": codec}).items()}
     return operations | {"`encode`": partial(codec.encode, x), "`decode`": codec.encode(x).decode}
 

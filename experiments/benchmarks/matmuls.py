@@ -12,7 +12,7 @@ from qgrad.tasks.models.gpt import gpt
 
 ROWS, DEPTH, COLUMNS = 128, 256, 256
 BATCHES, CONTEXT, VOCABULARY = (16, 64), 128, 80
-RECIPES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4")
+RECIPES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "quartet2", "bitnet")
 
 
 def _apytypes_product(a: torch.Tensor, b: torch.Tensor) -> dict[str, Callable[[], object]]:

@@ -8,7 +8,20 @@ from qgrad.codecs.formats.minifloat import Minifloat
 from qgrad.codecs.formats.s2fp8 import S2FP8
 from qgrad.codecs.formats.sign import Sign
 from qgrad.codecs.formats.smaq import SmaQ
+from qgrad.codecs.formats.ternary import Ternary
 from qgrad.codecs.names.building import codec
 from qgrad.codecs.packed import Packed
 
-__all__ = ["S2FP8", "Codebook", "Codec", "FixedPoint", "Integer", "Minifloat", "Packed", "Sign", "SmaQ", "codec"]
+__all__ = [
+    "S2FP8",
+    "Codebook",
+    "Codec",
+    "FixedPoint",
+    "Integer",
+    "Minifloat",
+    "Packed",
+    "Sign",
+    "SmaQ",
+    "Ternary",
+    "codec",
+]

@@ -83,7 +83,7 @@ class Codec:
 
     @property
     def grouping(self) -> str | None:
-        """What shares a scale, if the axis matters to that: "channel" or "block"."""
+        """What shares a scale, if the axis matters to that: "channel", "token" or "block"."""
         return None
 
     @property
@@ -170,8 +170,16 @@ class Codec:
         return False
 
     def with_range(self, ends: Tensor) -> "Codec":
-        """This code with its scales fixed: `ends` is how far each group goes under zero (row 0) and over it (row 1)."""
+        """This code with its scales fixed: `ends` is how far each group goes under zero (row 0) and over it (row 1).
+
+        One of qgrad's scaled formats also takes what its `scales_for` returns.
+        """
         raise NotImplementedError(f"{self} takes no range.")
+
+    @property
+    def shares_statistics(self) -> bool:
+        """Whether one value's result may depend on any other's in the tensor, whatever its `grouping`."""
+        return False
 
     def in_squares(self) -> "Codec | None":
         """This block code with one scale for each square of the last two axes, if it can do that."""

@@ -12,7 +12,6 @@ from torch.nn import functional
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.formats.element import KernelCodec, is_as_built
 from qgrad.codecs.packed import Packed
-from qgrad.kernels.layout import Grouping
 
 
 def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
@@ -21,7 +20,7 @@ def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
     A piece keeps the tensor's axes, and takes its key from `key_from`.
     """
     codec, axis = coding
-    if not isinstance(codec, KernelCodec) or not is_as_built(codec):
+    if not isinstance(codec, KernelCodec) or not is_as_built(codec) or not codec.has_kernel_layout:
         return None
     if codec.scale is None:
         return 1
@@ -29,7 +28,10 @@ def piece_multiple(coding: Coding, shape: Sequence[int]) -> int | None:
         return None
     if axis is None and isinstance(codec.scale, int):
         return codec.scale
-    along, row = Grouping(codec.scale, axis).checked(shape).axis_in(len(shape)), max(math.prod(shape[1:]), 1)
+    grouping: Any = codec.grouping_of(shape, axis)
+    along, row = grouping.axis_in(len(shape)), max(math.prod(shape[1:]), 1)
+    if codec.scale == "token":
+        return row if along else None
     if along is not None and isinstance(codec.scale, int):
         return row * codec.scale if along == 0 else row
     return row if along == 0 else None

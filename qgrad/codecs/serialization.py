@@ -12,6 +12,7 @@ from qgrad.codecs.packed import Packed
 from qgrad.codecs.wrappers.matrices import LAYOUTS, Filters, Stacked
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+_NEWER_VALUES = {"kind": "ternary", "scale": "token", "specials": "fnuz"}
 
 
 def plain_fields(code: Codec) -> dict[str, Any]:
@@ -35,8 +36,9 @@ def version_for(fields: dict[str, Any]) -> int:
 
     A reader of version 1 would take a subnormal block scale for a normal one without a word.
     """
-    is_wrapped = fields.keys() & {"stacked", "filter_groups", "square"}
-    return 2 if is_wrapped or fields.get("scale_rule") in ("two_level", "two_level_normal") else 1
+    has_newer_field = fields.keys() & {"stacked", "filter_groups", "square", "scale_from", "full_range"}
+    has_newer_value = any(fields.get(name) == value for name, value in _NEWER_VALUES.items())
+    return 2 if has_newer_field or has_newer_value or str(fields.get("scale_rule")).startswith("two_level") else 1
 
 
 def _codec_from(fields: dict[str, Any], known: list[Codec]) -> Codec:

@@ -58,7 +58,7 @@ def _integers(name: str, packed: Packed, shape: tuple[int, ...]) -> dict[str, Te
         return by_part
     element: Any = codec.element()
     grouping = codec.grouping_of(packed.shape, packed.axis)
-    codes, scales, zero_points = dispatch.read_integers(packed.data, element, grouping, packed.shape)
+    codes, scales, zero_points = dispatch.read_integers(codec.in_kernel_layout(packed), element, grouping, packed.shape)
     codes, groups = codes.reshape(shape), groups_in(packed.shape, grouping)
     scale, zero = torch.tensor(2.0**-element.frac_bits, dtype=torch.float32), torch.tensor(0)
     if groups is not None and scales is not None:

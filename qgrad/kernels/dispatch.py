@@ -14,10 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from qgrad.common.torch_private import count_dispatch_modes, is_jit_tracing, is_traced_tensor, is_transforming
 from qgrad.kernels import operators, portable
 from qgrad.kernels.formats import Element, Float, Grid, Smaq
-from qgrad.kernels.layout import Grouping
+from qgrad.kernels.layout import SCALE_ROWS, Grouping
 from qgrad.kernels.portable import steps
 from qgrad.kernels.portable.elements import values
 from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
+from qgrad.kernels.portable.hadamard import SIGNS_KEY
 from qgrad.kernels.random import Key, draw_key, draw_key_tensor, key_from
 from qgrad.kernels.routing import execute
 from qgrad.kernels.steps import Arithmetic, Batch, Coefficients
@@ -56,8 +57,8 @@ def _run(way: int, operation: str, in_float64: bool, *arguments: Any) -> Any:
     return getattr(portable, operation)(*arguments)
 
 
-def _key(way: int, key: Key, rounding: str, x: Tensor) -> int | Tensor:
-    if rounding != "stochastic":
+def _key(way: int, key: Key, is_random: bool, x: Tensor) -> int | Tensor:
+    if not is_random:
         return 0
     if key is not None:
         return key
@@ -66,9 +67,14 @@ def _key(way: int, key: Key, rounding: str, x: Tensor) -> int | Tensor:
     return draw_key() if way == _EAGER else draw_key_tensor()
 
 
+def fresh_key(x: Tensor) -> int | Tensor:
+    """The next key from torch's global generator, for several operations on `x` and its like to share."""
+    return _key(_way(x), None, True, x)
+
+
 def _code(operation: str, x: Tensor, element: Element, key: Key, *scaling: Any) -> Any:
     way = _way(x)
-    key = _key(way, key, element.rounding, x)  # also for an empty tensor, so that later draws do not depend on it
+    key = _key(way, key, element.draws_random_bits, x)  # even if it is empty, so that later draws do not depend on that
     in_float64 = x.dtype is float64 or element.needs_float64
     return _run(way if x.numel() else _TORCH_OPS, operation, in_float64, x, element, key, *scaling)
 
@@ -120,6 +126,13 @@ def decode(
     return _run(_way(data), "decode", in_float64, data, element, grouping, shape, dtype, out)
 
 
+def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+    """The table of the scales that `x` is rounded under."""
+    if not x.numel():
+        return x.new_empty((SCALE_ROWS, 0), dtype=torch.float32)
+    return _run(_way(x), "find_scales", x.dtype is float64, x, element, grouping, given)
+
+
 def mean_magnitudes(x: Tensor, grouping: Grouping) -> Tensor:
     """The mean of each group's finite magnitudes. `x` is no float64."""
     return _run(_way(x), "mean_magnitudes", False, x, grouping)
@@ -153,7 +166,7 @@ def fingerprint(x: Tensor, start: int = 0) -> Tensor:
 def smaq_round(x: Tensor, smaq: Smaq, key: Key) -> Tensor:
     """SmaQ's round trip. Here and below, `x` is no float64."""
     way = _way(x)
-    return _run(way, "smaq_round", False, x, smaq, _key(way, key, smaq.rounding, x))
+    return _run(way, "smaq_round", False, x, smaq, _key(way, key, smaq.rounding == "stochastic", x))
 
 
 def smaq_clipped(x: Tensor, smaq: Smaq) -> Tensor:
@@ -169,7 +182,7 @@ def smaq_counts(x: Tensor, smaq: Smaq) -> Tensor:
 def smaq_encode(x: Tensor, smaq: Smaq, key: Key) -> Tensor:
     """SmaQ's packed bytes."""
     way = _way(x)
-    return _run(way, "smaq_encode", False, x, smaq, _key(way, key, smaq.rounding, x))
+    return _run(way, "smaq_encode", False, x, smaq, _key(way, key, smaq.rounding == "stochastic", x))
 
 
 def smaq_decode(data: Tensor, smaq: Smaq, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -192,15 +205,15 @@ def s2fp8_decode(data: Tensor, element: Float, shape: Sequence[int], dtype: torc
     return _run(_way(data), "s2fp8_decode", dtype is float64, data, element, shape, dtype)
 
 
-def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+def hadamard(x: Tensor, width: int, axis: int, key: int | Tensor = SIGNS_KEY) -> Tensor:
     """The random Hadamard transform of each run of `width` values along axis -1 or -2."""
-    return _run(_way(x) if x.numel() else _TORCH_OPS, "hadamard", x.dtype is float64, x, width, axis)
+    return _run(_way(x) if x.numel() else _TORCH_OPS, "hadamard", x.dtype is float64, x, width, axis, key)
 
 
 def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: Key) -> Tensor:
     """A batched product, with running sums in a narrow format."""
     way = max(_way(a), _way(b))
-    key = _key(way, key, element.rounding, a)
+    key = _key(way, key, element.draws_random_bits, a)
     if not (a.numel() and b.numel()):
         return a.new_zeros(*a.shape[:2], b.shape[2])
     return _run(way, "matmul", False, a, b, element, held, chunk, key)
@@ -243,7 +256,14 @@ def stepped(
 
 def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor | None:
     """What takes each value from the element format back, in a shape that broadcasts to `x`. None without a scale."""
+    if element.trials and grouping is not None:
+        given = find_scales(x, element, grouping, given)
     return values.scales_of(x, element, grouping, given)
+
+
+def read_scales(data: Tensor, element: Element, grouping: Grouping, shape: Sequence[int]) -> Tensor:
+    """The table of the scales in packed bytes, as `find_scales` gives it."""
+    return values.read_scale_table(data, element, grouping.total(shape))
 
 
 def read_integers(

@@ -11,9 +11,11 @@ from typing import Any
 # In the order of the enums in native/csrc/interface.h.
 ROUNDINGS = ("nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil")
 OVERFLOWS = ("saturate", "infinity", "wrap")
-SPECIALS = ("ieee", "nan", "none")
+SPECIALS = ("ieee", "nan", "none", "fnuz")
 SCALE_RULES = (None, "absmax", "affine", "pow2_floor", "pow2_ceil", "two_level")
+SCALE_ROUNDINGS = ("nearest", "up", "eden")
 FULL_RANDOM_BITS = 23
+EDEN_RUN = 128  # the values that share one correction of their scales
 SMALLEST_SCALE = 2.0**-126  # keeps the reciprocal finite
 LARGEST_SCALE = (2 - 2.0**-23) * 2.0**127
 SMALLEST_E4M3, SMALLEST_NORMAL_E4M3 = 2.0**-9, 2.0**-6
@@ -60,6 +62,9 @@ class Element(Format):
         positive_floor: What a positive value is raised to before rounding, if it is smaller.
         least: What a positive result is raised to after scaling back, so that a 16-bit dtype keeps it.
         scale_floor: What a two-level scale's e4m3 is raised to.
+        scale_top: The e4m3 that a two-level scale's float32 gives to the tensor's largest magnitude.
+        scale_rounding: How a two-level scale's e4m3 is rounded.
+        trials: Multiples of a group's range. Its scale follows from the one that gives the least squared error.
     """
 
     bits: int
@@ -75,6 +80,31 @@ class Element(Format):
     positive_floor: float = 0.0
     least: float = 0.0
     scale_floor: float = 0.0
+    scale_top: float = 448.0
+    scale_rounding: str = "nearest"
+    trials: tuple[float, ...] = ()
+
+    @property
+    def draws_random_bits(self) -> bool:
+        """Whether the values or the scales are rounded at random."""
+        return self.rounding == "stochastic" or self.scale_rounding == "eden"
+
+    @property
+    def refines_scales(self) -> bool:
+        """Whether a scale depends on sums over its group, and not on the range alone."""
+        return bool(self.trials) or self.scale_rounding == "eden"
+
+    @property
+    def clip_limits(self) -> tuple[float, float]:
+        """Beyond these a scaled value, with its zero point, counts as clipped.
+
+        A value that set its own scale is in range, whichever way the scale and the zero point were rounded.
+        """
+        if self.scale_rule == "affine":
+            return -0.5, self.high + 0.5
+        slack = 1 + 2.0**-20 if self.scale_rule == "absmax" or self.scale_rounding == "up" else 1.0
+        is_full_range = self.scale_rule is not None and self.high < self.largest < -self.low
+        return self.low * slack, (self.largest if is_full_range else self.high) * slack
 
     @property
     def needs_float64(self) -> bool:
@@ -103,9 +133,11 @@ class Element(Format):
 
     def _write_record(self, kind: int, shape: tuple[int, int, int, int, int], table: bytes = b"") -> None:
         modes = ROUNDINGS.index(self.rounding), OVERFLOWS.index(self.overflow), SCALE_RULES.index(self.scale_rule)
-        limits = map(to_float32, (self.low, self.high, self.largest, self.limit, self.positive_floor, self.scale_floor))
-        record = struct.pack("12i6f", kind, *modes, self.random_bits, self.bits, self.signed, *shape, *limits)
-        self._seal(record + table)
+        refining = SCALE_ROUNDINGS.index(self.scale_rounding), len(self.trials)
+        limits = (self.low, self.high, self.largest, self.limit, self.positive_floor, self.scale_floor, self.scale_top)
+        numbers = map(to_float32, (*limits, *self.clip_limits, *self.trials))
+        whole = kind, *modes, self.random_bits, self.bits, self.signed, *shape, *refining
+        self._seal(struct.pack(f"14i{9 + len(self.trials)}f", *whole, *numbers) + table)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +162,12 @@ class Float(Element):
 
     def __post_init__(self) -> None:
         self._write_record(1, (self.man_bits, self.min_exponent, self.subnormals, SPECIALS.index(self.specials), -1))
+
+    @property
+    def nan_code(self) -> int:
+        """The code that NaN gets, or 0 if there is none. Under fnuz it is that of a negative zero."""
+        has_nan = self.specials == "nan" or (self.specials == "ieee" and self.man_bits > 0)
+        return 1 << (self.bits - 1) if self.specials == "fnuz" else ((1 << (self.bits - 1)) - 1) * has_nan
 
     @property
     def needs_float64(self) -> bool:

@@ -22,7 +22,7 @@ class Backend(Protocol):
     - `x` is a non-empty float tensor of any strides. A result of its shape has the strides of `empty_like(x)`.
     - `key` fixes the random bits, if the rounding is stochastic.
     - `given` is a (2, groups) tensor of how far each group reaches under zero and over it, to derive the scales from
-      in place of the values.
+      in place of the values. Or it is a result of `find_scales`, whose scales are then used as they are.
     - `data` is packed bytes, which decode to a contiguous tensor of `shape` and `dtype`.
     """
 
@@ -65,6 +65,12 @@ class Backend(Protocol):
     ) -> Tensor:
         """The values of packed bytes. It may put them into `out`, float32 CPU memory for as many."""
 
+    def find_scales(self, x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+        """The scales that `x` is rounded under, as a (3, groups) float32 tensor.
+
+        Its rows are each scale as it is stored (a float32 or an 8-bit code), the zero points, and the tensor's scale.
+        """
+
     def mean_magnitudes(self, x: Tensor, grouping: Grouping) -> Tensor:
         """The float32 mean of each group's finite magnitudes."""
 
@@ -104,10 +110,10 @@ class Backend(Protocol):
     def s2fp8_decode(self, data: Tensor, element: Float, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The values of packed bytes."""
 
-    def hadamard(self, x: Tensor, width: int, axis: int) -> Tensor:
+    def hadamard(self, x: Tensor, width: int, axis: int, key: int | Tensor) -> Tensor:
         """The transform of `portable/hadamard.py` along axis -1 or -2, contiguous and in at least float32.
 
-        Zeros fill up the last run of `width` values, and the result keeps it.
+        Zeros fill up the last run of `width` values, and the result keeps it. `key` fixes the signs.
         """
 
     def matmul(

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+SCALE_ROWS = 3
+"""Of a table of scales, as `find_scales` returns it. A table of ranges has two."""
+
 
 class Grouping(NamedTuple):
     """What shares a scale, whatever the tensor's shape.

@@ -14,7 +14,7 @@ from torch import Tensor
 from qgrad.kernels import portable
 from qgrad.kernels.formats import Format, parse_format
 from qgrad.kernels.interface import PARAMETERS
-from qgrad.kernels.layout import Grouping
+from qgrad.kernels.layout import SCALE_ROWS, Grouping
 from qgrad.kernels.random import random_words
 from qgrad.kernels.steps import LONGEST_PIECE, Batch, Coefficients, Member, Recipe
 
@@ -62,7 +62,9 @@ def _describe(name: str, value: Any, grouping: Grouping | None) -> Any:
         return value.recipe
     if name == "key":
         return isinstance(value, Tensor) and not value.is_cpu
-    if name in ("given", "data", "out"):
+    if name == "given":
+        return 0 if value is None else len(value)
+    if name in ("data", "out"):
         return value is not None
     if isinstance(value, Tensor):
         return _shrunk(value.shape, value.stride(), value.dtype, grouping, name in ("a", "b"))
@@ -113,7 +115,9 @@ def _build(operation: str, described: dict[str, Any], is_wild: bool) -> dict[str
             value = _tensor(value, seed, is_wild)
         built[name] = parse_format(value) if isinstance(value, str) else value
     built |= {name: value for name, value in (("key", _KEY), ("out", None)) if name in built}
-    if "given" in built:
+    if built.get("given") == SCALE_ROWS:
+        built["given"] = portable.find_scales(built["x"] * 0.75, built["element"], built["grouping"], None)
+    elif "given" in built:
         groups = built["grouping"].total(built["x"].shape) if built["given"] else 0
         built["given"] = _values(2 * groups, 9, False).abs().view(2, groups) if groups else None
     if operation == "unpack_codes":

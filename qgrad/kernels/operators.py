@@ -14,7 +14,7 @@ from torch import Tensor
 from qgrad.common.torch_private import never_compiled
 from qgrad.kernels.formats import HEADER_BYTES, Element, Format, parse_format
 from qgrad.kernels.interface import PARAMETERS, TRACED
-from qgrad.kernels.layout import Grouping
+from qgrad.kernels.layout import SCALE_ROWS, Grouping
 from qgrad.kernels.random import as_int64, draw_key
 from qgrad.kernels.routing import execute
 
@@ -82,7 +82,7 @@ def _fake_encode(x: Tensor, element: Element, grouping: Grouping | None, **_: An
     return _bytes(x, sum(sections)), x.new_empty((), dtype=torch.bool)
 
 
-def _fake_hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+def _fake_hadamard(x: Tensor, width: int, axis: int, **_: Any) -> Tensor:
     shape = list(x.shape)
     shape[axis] = (shape[axis] + width - 1) // width * width
     return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -105,6 +105,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "overwrite": lambda **_: None,
     "round_and_find_clipped": lambda x, **_: (_values(x), _mask(x)),
     "encode": _fake_encode,
+    "find_scales": lambda x, grouping, **_: x.new_empty(SCALE_ROWS, grouping.total(x.shape), dtype=torch.float32),
     "mean_magnitudes": lambda x, grouping: x.new_empty(grouping.total(x.shape), dtype=torch.float32),
     "pack_codes": lambda codes, bits: _bytes(codes, (codes.numel() * bits + 7) // 8),
     "unpack_codes": lambda data, bits, count: data.new_empty(count, dtype=torch.int32),

@@ -9,31 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qgrad import registry
 from qgrad.codecs.base import DTYPES, Codec
 from qgrad.codecs.formats.limits import smallest_of_dtype
+from qgrad.codecs.formats.scale_rules import FOR_E2M1, SCALE_RULES, SCALE_SOURCES, own_ranges, rule_fields
 from qgrad.codecs.packed import Packed
 from qgrad.codecs.wrappers.ranged import Ranged
 from qgrad.codecs.wrappers.square import Square
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
 from qgrad.kernels import dispatch
-from qgrad.kernels.formats import (
-    FULL_RANDOM_BITS,
-    ROUNDINGS,
-    SMALLEST_E4M3,
-    SMALLEST_NORMAL_E4M3,
-    SMALLEST_SCALE,
-    Element,
-)
+from qgrad.kernels.formats import EDEN_RUN, FULL_RANDOM_BITS, ROUNDINGS, SMALLEST_SCALE, Element, Float
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 from qgrad.limits import LONGEST_SPAN
 
 Scale = str | int | None
 
-SCALE_RULES = ("float32", "pow2_floor", "pow2_ceil", "two_level", "two_level_normal")
+_NEWER_FIELDS = {"scale_from": "max", "full_range": False}
 _CODING_METHODS = {
     *("__call__", "round_trip", "overwrite", "encode", "pack", "unpack", "size_bits"),
-    *("clipped", "round_and_find_clipped", "grouping_of", "given_range"),
+    *("clipped", "round_and_find_clipped", "grouping_of", "given_range", "pack_under"),
 }
 
 
@@ -86,7 +81,7 @@ class KernelCodec(Codec):
 
     def _check_scale(self) -> None:
         if isinstance(self.scale, str):
-            check_choice("scale", self.scale, ("tensor", "channel"))
+            check_choice("scale", self.scale, ("tensor", "channel", "token"))
         elif self.scale is not None:
             check_whole("scale (a block length)", self.scale, 1, LONGEST_SPAN)
 
@@ -96,11 +91,20 @@ class KernelCodec(Codec):
 
     def grouping_of(self, shape: Sequence[int], axis: int | None) -> Grouping | None:
         """What shares a scale in a tensor of this shape. Raises IndexError if it has no such axis."""
-        return None if self.scale is None else Grouping(self.scale, axis).checked(shape)
+        scale = LONGEST_SPAN if self.scale == "token" else self.scale  # one block, however long the axis is
+        return None if scale is None else Grouping(scale, axis).checked(shape)
 
     def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
         """What the scales are to follow from, if not from each group's own range."""
         return None
+
+    def scales_for(self, x: Tensor, axis: int | None = None) -> Tensor | None:
+        """The scales that it gives `x`, if it has any. `with_range` takes them, to code other values under them."""
+        grouping, given = self._scaling(x, axis)
+        return None if grouping is None else dispatch.find_scales(x, self._elements[x.dtype], grouping, given)
+
+    def with_range(self, ends: Tensor) -> Codec:
+        return Ranged(self, ends)
 
     def _scaling(self, x: Tensor, axis: int | None) -> tuple[Grouping | None, Tensor | None]:
         if self.scale is None:
@@ -116,7 +120,22 @@ class KernelCodec(Codec):
         dispatch.overwrite(x, self._elements[x.dtype], key, *self._scaling(x, axis))
 
     def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
-        return dispatch.encode(x, self._elements[x.dtype], key, *self._scaling(x, axis))
+        return self.pack_under(x, key, *self._scaling(x, axis))
+
+    def pack_under(
+        self, x: Tensor, key: Key, grouping: Grouping | None, given: Tensor | None
+    ) -> tuple[Tensor, bool | Tensor]:
+        """`pack`, with the scales of this grouping and range."""
+        return dispatch.encode(x, self._elements[x.dtype], key, grouping, given)
+
+    def in_kernel_layout(self, packed: Packed) -> Tensor:
+        """The bytes as the kernels write them."""
+        return packed.data
+
+    @property
+    def has_kernel_layout(self) -> bool:
+        """Whether those are its own."""
+        return type(self).in_kernel_layout is KernelCodec.in_kernel_layout
 
     def unpack(self, packed: Packed) -> Tensor:
         element, shape = self._elements[packed.dtype], packed.shape
@@ -156,7 +175,11 @@ class KernelCodec(Codec):
 
     @property
     def grouping(self) -> str | None:
-        return "block" if isinstance(self.scale, int) else "channel" if self.scale == "channel" else None
+        return "block" if isinstance(self.scale, int) else None if self.scale == "tensor" else self.scale
+
+    @property
+    def shares_statistics(self) -> bool:
+        return self.scale == "tensor" or self.element().scale_rule == "two_level"
 
     @property
     def bits_per_value(self) -> float:
@@ -173,24 +196,77 @@ class ElementCodec(RoundingCodec, KernelCodec):
     """Rounds each value onto a fixed set of values, which a scale may stretch.
 
     Args:
-        scale: What shares a scale: None, "tensor", "channel" or a block length.
-        scale_rule: float32, pow2_floor and pow2_ceil (stored as E8M0), two_level (e4m3 under a float32), or
-            two_level_normal (the same without subnormal e4m3s).
+        scale: What shares a scale: None, "tensor", "channel", "token" or a block length.
+        scale_rule: float32, pow2_floor and pow2_ceil (stored as E8M0), or two_level (e4m3 under a float32) and its
+            variants two_level_normal, two_level_up, two_level_four6 and two_level_eden.
         keep_positive: Never decode a positive value to zero, as second moments require.
+        scale_from: max (the group's largest magnitude), mse (the fraction of that with the least squared error), or a
+            scale rule that you have registered.
     """
 
     scale: Scale = None
     scale_rule: str = "float32"
     keep_positive: bool = False
+    scale_from: str = "max"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_scale()
-        check_choice("scale_rule", self.scale_rule, SCALE_RULES)
         check_flag("keep_positive", self.keep_positive)
-        if self.scale is None and self.scale_rule != "float32":
-            raise SettingError(f"scale_rule={self.scale_rule} needs a scale, such as a block length.")
-        object.__setattr__(self, "_elements", {dtype: self._complete(dtype) for dtype in DTYPES})
+        self._check_scale_rule()
+        elements = {dtype: self._complete(dtype) for dtype in DTYPES}
+        self._searcher: ElementCodec | None
+        object.__setattr__(self, "_searcher", None)
+        if self.rounding == "stochastic" and elements[torch.float32].trials:  # the error to go by is that of nearest
+            object.__setattr__(self, "_searcher", self.rounding_to_nearest())
+            elements = {dtype: replace(element, trials=()) for dtype, element in elements.items()}
+        object.__setattr__(self, "_elements", elements)
+
+    def _check_scale_rule(self) -> None:
+        own, rule = registry.names("scale_rule"), self.scale_rule
+        if rule in own and rule not in SCALE_RULES:
+            raise SettingError(f"scale_rule says how a scale is stored. Your own rule goes in scale_from={rule}.")
+        check_choice("scale_rule", rule, SCALE_RULES)
+        check_choice("scale_from", self.scale_from, [*SCALE_SOURCES, *own])
+        for name, default in (("scale_rule", "float32"), ("scale_from", "max")):
+            if self.scale is None and getattr(self, name) != default:
+                raise SettingError(f"{name}={getattr(self, name)} needs a scale, such as a block length.")
+        if rule in FOR_E2M1:
+            bare: Any = self._bare_element(torch.float32)
+            if (bare.bits, bare.high) != (4, 6) or not isinstance(bare, Float) or not bare.subnormals:
+                raise SettingError(f"scale_rule={rule} is made for e2m1, as in nvfp4.")
+        if rule == "two_level_eden":
+            if not isinstance(self.scale, int) or EDEN_RUN % self.scale:
+                raise SettingError(f"scale_rule={rule} needs blocks that divide {EDEN_RUN}, not scale={self.scale}.")
+            if self.rounding != "nearest" or self.keep_positive or self.scale_from == "mse":
+                raise SettingError(f"scale_rule={rule} rounds values to nearest, and takes neither :pos nor :mse.")
+
+    def fields(self) -> dict[str, Any]:
+        # Stored records are compared with these, so a field that they lack appears only where it is in use.
+        return {name: value for name, value in super().fields().items() if (name, value) not in _NEWER_FIELDS.items()}
+
+    def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
+        if grouping is None or (self.scale_from in SCALE_SOURCES and self._searcher is None) or not x.numel():
+            return None
+        if self._searcher is not None:
+            given = self._searcher.given_range(x, grouping)
+            return dispatch.find_scales(x, self._searcher.element(x.dtype), grouping, given)
+        return own_ranges(self.scale_from, x, grouping, self.element().scale_rule == "affine")
+
+    @property
+    def _scales_by_the_range(self) -> bool:
+        return self.scale_from == "max" and self.scale_rule not in FOR_E2M1
+
+    @property
+    def may_draw_random_bits(self) -> bool:
+        return self.element().draws_random_bits
+
+    def rounding_to_nearest(self) -> Codec:
+        rule = "two_level" if self.scale_rule == "two_level_eden" else self.scale_rule  # which has the same layout
+        return replace(self, rounding="nearest", random_bits=None, scale_rule=rule)
+
+    def in_squares(self) -> Codec | None:
+        return None if self.scale_rule == "two_level_eden" else super().in_squares()
 
     def _bare_element(self, dtype: torch.dtype) -> Element:
         """The format without rounding mode and scale, with the limits that hold for `dtype`."""
@@ -216,13 +292,12 @@ class ElementCodec(RoundingCodec, KernelCodec):
                 raise SettingError("A scale needs a format with positive values and at most float32's range.")
             if bare.overflow == "wrap":
                 raise SettingError("Wrapping does not go with a scale, which already fits the range.")
-            rule = bare.scale_rule or ("absmax" if self.scale_rule == "float32" else self.scale_rule)
             limit = torch.finfo(dtype).max if bare.overflow == "saturate" else math.inf
-            fields |= {"scale_rule": rule, "largest": largest, "limit": limit}
-            if rule == "two_level_normal":
-                fields |= {"scale_rule": "two_level", "scale_floor": SMALLEST_NORMAL_E4M3}
-            elif rule == "two_level" and (self.keep_positive or self.rounding in ("floor", "ceil")):
-                fields["scale_floor"] = SMALLEST_E4M3  # a scale of 0 would round toward zero
+            fields |= {"largest": largest, "limit": limit}
+            fields |= rule_fields(
+                self.scale_rule, self.scale_from, self.keep_positive or self.rounding in ("floor", "ceil")
+            )
+            fields["scale_rule"] = bare.scale_rule or fields["scale_rule"]
             if self.keep_positive and dtype.itemsize == 2:
                 fields["least"] = smallest_of_dtype(dtype)
         return replace(bare, **fields)
@@ -259,17 +334,14 @@ class ElementCodec(RoundingCodec, KernelCodec):
 
     @property
     def takes_a_range(self) -> bool:
-        return self.scale is not None
+        return self.scale not in (None, "token") and self._scales_by_the_range
 
     @property
     def local_format(self) -> tuple[Element, int] | None:
         element = self.element()
         if not is_as_built(self) or isinstance(self.scale, str) or element.scale_rule == "two_level":
             return None
-        return None if element.needs_float64 else (element, self.scale or 0)
-
-    def with_range(self, ends: Tensor) -> Codec:
-        return Ranged(self, ends)
+        return None if element.needs_float64 or not self._scales_by_the_range else (element, self.scale or 0)
 
     @property
     def may_zero_positives(self) -> bool:

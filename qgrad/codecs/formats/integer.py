@@ -6,7 +6,7 @@ import torch
 
 from qgrad.codecs.formats.element import ElementCodec, Scale
 from qgrad.errors import SettingError, check_flag, check_whole
-from qgrad.kernels.formats import Grid
+from qgrad.kernels.formats import Element, Grid
 from qgrad.registry import register
 
 
@@ -18,6 +18,7 @@ class Integer(ElementCodec):
     Args:
         signed: Symmetric, with scale = max |x| / (2^(bits-1) - 1). Otherwise affine over a range that includes
             zero, with a zero point of `bits` bits.
+        full_range: A signed code uses -2^(bits-1) too, with scale = max |x| / (2^(bits-1) - 1/2).
 
     >>> Integer(bits=3)(torch.tensor([-6.0, 2.9, 3.1]))
     tensor([-6.,  2.,  4.])
@@ -27,6 +28,7 @@ class Integer(ElementCodec):
     _: KW_ONLY
     signed: bool = True
     scale: Scale = "tensor"
+    full_range: bool = False
 
     def __post_init__(self) -> None:
         check_flag("signed", self.signed)
@@ -35,6 +37,9 @@ class Integer(ElementCodec):
             raise SettingError(f"An integer code needs a scale. Without one it is fixed point: q{self.bits}.0.")
         if not self.signed and self.scale_rule != "float32":
             raise SettingError(f"An affine code needs scale_rule=float32, not {self.scale_rule}.")
+        check_flag("full_range", self.full_range)
+        if self.full_range and not self.signed:
+            raise SettingError("full_range is for signed integers. An affine code uses all its codes anyway.")
         super().__post_init__()
 
     @property
@@ -49,9 +54,11 @@ class Integer(ElementCodec):
     def has_integer_codes(self) -> bool:
         return True
 
+    def _largest(self, bare: Element) -> float:
+        return bare.high + 0.5 * self.full_range
+
     def _bare_element(self, dtype: torch.dtype) -> Grid:
         # An affine code is rounded relative to its zero point, so it can fall as far below zero as above.
         high = 2.0 ** (self.bits - self.signed) - 1
-        return Grid(
-            bits=self.bits, signed=self.signed, low=-high, high=high, scale_rule=None if self.signed else "affine"
-        )
+        rule = None if self.signed else "affine"
+        return Grid(bits=self.bits, signed=self.signed, low=-high - self.full_range, high=high, scale_rule=rule)

@@ -22,10 +22,11 @@ class Minifloat(ElementCodec):
     """A sign, `exp_bits` of exponent and `man_bits` of mantissa, in at most 32 bits.
 
     Args:
-        bias: By default 2^(exp_bits-1) - 1.
+        bias: By default 2^(exp_bits-1) - 1, and one more under fnuz.
         subnormals: Without them, values under the smallest normal number round to it or to zero.
-        specials: ieee (the top exponent holds infinity and NaN), nan (only the top code is NaN) or none. By
-            default as OCP defines e4m3, e3m2, e2m3 and e2m1, and ieee for all others.
+        specials: ieee (the top exponent holds infinity and NaN), nan (only the top code is NaN), fnuz (the code
+            of negative zero is NaN) or none. By default as OCP defines e4m3, e3m2, e2m3 and e2m1,
+            and ieee for all others.
         overflow: saturate, or infinity, which is NaN in a format that has only that.
 
     >>> Minifloat(exp_bits=5, man_bits=2)(torch.tensor([1.125, 1e9]))
@@ -44,7 +45,7 @@ class Minifloat(ElementCodec):
         check_whole("exp_bits", self.exp_bits, 1, 11)
         check_whole("man_bits", self.man_bits, 0, 31 - self.exp_bits)
         if self.bias is None:
-            object.__setattr__(self, "bias", 2 ** (self.exp_bits - 1) - 1)
+            object.__setattr__(self, "bias", 2 ** (self.exp_bits - 1) - (self.specials != "fnuz"))
         if self.specials is None:
             object.__setattr__(self, "specials", _OCP_SPECIALS.get((self.exp_bits, self.man_bits), "ieee"))
         check_choice("specials", self.specials, SPECIALS)
@@ -73,7 +74,7 @@ class Minifloat(ElementCodec):
 
     @property
     def can_hold_sums(self) -> bool:
-        return self.scale is None and not self.keep_positive
+        return self.scale is None and not self.keep_positive and self.specials != "fnuz"
 
     def _step_around(self, x: Tensor) -> Tensor:
         largest = min(self._largest_value(), torch.finfo(x.dtype).max)
@@ -86,7 +87,7 @@ class Minifloat(ElementCodec):
         return 1 - self.bias
 
     def _largest_value(self) -> float:
-        reserved = {"ieee": 2**self.man_bits, "nan": 1, "none": 0}[str(self.specials)]
+        reserved = {"ieee": 2**self.man_bits, "nan": 1, "none": 0, "fnuz": 0}[str(self.specials)]
         exponent, mantissa = divmod(2 ** (self.bits - 1) - 1 - reserved, 2**self.man_bits)
         significand = mantissa + (2**self.man_bits if exponent else 0)
         return math.ldexp(significand, self._min_exponent() + max(exponent - 1, 0) - self.man_bits)

@@ -52,6 +52,10 @@ class S2FP8(RoundingCodec):
         return dispatch.s2fp8_decode(data, self._e5m2, packed.shape, packed.dtype)
 
     @property
+    def shares_statistics(self) -> bool:
+        return True
+
+    @property
     def has_fixed_range(self) -> bool:
         return False
 

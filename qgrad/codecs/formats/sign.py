@@ -1,4 +1,4 @@
-"""One bit a value."""
+"""Codes under the mean magnitude, and the first of them: one bit a value."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,33 @@ from qgrad.codecs.formats.element import KernelCodec, Scale
 from qgrad.codecs.formats.limits import at_most_float32
 from qgrad.errors import SettingError
 from qgrad.kernels import dispatch
-from qgrad.kernels.formats import Table
+from qgrad.kernels.formats import Element, Table
 from qgrad.kernels.layout import Grouping
 from qgrad.registry import register
 
 
+class MeanScaled(KernelCodec):
+    """A codec whose scale is the mean magnitude of each group."""
+
+    def _set_element(self, element: Element) -> None:
+        self._check_scale()
+        if self.scale is None:
+            raise SettingError(f"{type(self).__name__.lower()} needs a scale.")
+        object.__setattr__(self, "_elements", dict.fromkeys(DTYPES, element))
+
+    def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
+        if grouping is None or not x.numel():
+            return None
+        return dispatch.mean_magnitudes(at_most_float32(x), grouping).expand(2, -1)
+
+    @property
+    def keeps_sign(self) -> bool:
+        return True
+
+
 @register("codec", "sign")
 @dataclass(frozen=True)
-class Sign(KernelCodec):
+class Sign(MeanScaled):
     """The sign, times the mean magnitude of the tensor, channel or block. Zero counts as positive.
 
     >>> Sign()(torch.tensor([-3.0, 1.0]))
@@ -26,16 +45,7 @@ class Sign(KernelCodec):
     scale: Scale = "tensor"
 
     def __post_init__(self) -> None:
-        self._check_scale()
-        if self.scale is None:
-            raise SettingError("sign needs a scale.")
-        element = Table(bits=1, values=(-1.0, 1.0), thresholds=(0.0,), low=-1.0, high=1.0, scale_rule="absmax")
-        object.__setattr__(self, "_elements", dict.fromkeys(DTYPES, element))
-
-    def given_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
-        if grouping is None or not x.numel():
-            return None
-        return dispatch.mean_magnitudes(at_most_float32(x), grouping).expand(2, -1)
+        self._set_element(Table(bits=1, values=(-1.0, 1.0), thresholds=(0.0,), low=-1.0, high=1.0, scale_rule="absmax"))
 
     def _step_around(self, x: Tensor) -> float:
         return 2.0
@@ -43,7 +53,3 @@ class Sign(KernelCodec):
     @property
     def may_zero_positives(self) -> bool:
         return False
-
-    @property
-    def keeps_sign(self) -> bool:
-        return True

@@ -135,6 +135,10 @@ class SmaQ(RoundingCodec):
             raise
 
     @property
+    def shares_statistics(self) -> bool:
+        return True
+
+    @property
     def may_zero_positives(self) -> bool:
         return not self.keep_positive
 

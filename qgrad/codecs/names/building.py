@@ -55,7 +55,7 @@ def _parse(name: str) -> dict[str, Any]:
         if "scale" not in settings:
             raise SettingError(f"{format_name} takes no scale.")
         fields["scale"] = spelling.parse_scale(scale)
-    return fields | spelling.parse_options(options, settings)
+    return fields | spelling.parse_options(options, settings, fields.get("scale_rule") == "pow2_floor")
 
 
 def _build(kind: str, fields: dict[str, Any]) -> Codec:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from qgrad import registry
-from qgrad.codecs import S2FP8, Codebook, Codec, SmaQ, codec
+from qgrad.codecs import S2FP8, Codebook, Codec, SmaQ, Ternary, codec
 from qgrad.codecs.formats.element import ElementCodec, KernelCodec
 from qgrad.codecs.names import spelling
 from qgrad.common.tables import format_table
@@ -20,7 +20,7 @@ _SCALES = {
 }
 _NOTES = (
     "Range and step are in units of the scale, where there is one. Bits include a block's share of its scale;\n"
-    "a scale per tensor or channel comes on top. ~ marks bits measured on Gaussian data.\n"
+    "a scale per tensor, channel or token comes on top. ~ marks bits measured on Gaussian data.\n"
     f"Options: {', '.join(':' + option for option in spelling.OPTIONS)}."
 )
 
@@ -29,6 +29,7 @@ def describe_formats(names: Sequence[str] = ()) -> str:
     """A table of the named codecs, or of the common ones and the user's own."""
     own = [] if names else [kind for kind in registry.names("codec") if _needs_no_settings(kind)]
     rows = [_row(codec(name)) for name in names or [*spelling.EXAMPLES, *spelling.NAMED_FORMATS]]
+    rows += [] if names or "ternary" in own else [_row(Ternary())]
     rows += [_row(codec({"kind": kind})) for kind in own]
     return format_table(("name", "bits", "min", "max", "smallest step", "scale"), rows) + f"\n\n{_NOTES}"
 
@@ -59,7 +60,13 @@ def _extent(code: Codec) -> tuple[tuple[float, ...], str | None]:
     if not isinstance(code, KernelCodec):
         return (), None
     element = code.element(torch.float64)
-    step = code.smallest if isinstance(code, ElementCodec) else element.high - element.low
+    step = (
+        code.smallest
+        if isinstance(code, ElementCodec)
+        else 1.0
+        if isinstance(code, Ternary)
+        else element.high - element.low
+    )
     if isinstance(code, Codebook):
         step = min(above - below for below, above in itertools.pairwise(code.table))
     scale = element.scale_rule and f"{_SCALES[element.scale_rule]} per {code.scale}"

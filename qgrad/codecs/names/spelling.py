@@ -42,6 +42,7 @@ NAMED_FORMATS: dict[str, Fields] = {
     "sign": {"kind": "sign"},
 }
 EXAMPLES = ["q4.12", "uq0.8", "int8", "int4", "uint8", "uint4", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "bfp8"]
+EXAMPLES += ["e4m3fnuz", "e5m2fnuz"]
 """One or more of each format that takes numbers."""
 
 # Each option sets one field.
@@ -59,6 +60,11 @@ OPTIONS: dict[str, tuple[str, Any]] = {
     "pow2up": ("scale_rule", "pow2_ceil"),
     "twolevel": ("scale_rule", "two_level"),
     "torchao": ("scale_rule", "two_level_normal"),
+    "up": ("scale_rule", "two_level_up"),
+    "four6": ("scale_rule", "two_level_four6"),
+    "eden": ("scale_rule", "two_level_eden"),
+    "mse": ("scale_from", "mse"),
+    "full": ("full_range", True),
     "nosub": ("subnormals", False),
     "pos": ("keep_positive", True),
     "clip": ("tail", "clip"),
@@ -82,9 +88,11 @@ def parse_format(name: str, kinds: Collection[str]) -> Fields:
         )
     if match := re.fullmatch(r"e(\d{1,4})m(\d{1,4})", name):
         return _float(int(match[1]), int(match[2]))
-    for kind in kinds:
+    for kind in sorted(kinds, key=lambda kind: registry.is_yielding("codec", kind)):
         if kind.lower() == name:
             return {"kind": kind}
+    if match := re.fullmatch(r"e(\d{1,4})m(\d{1,4})fnuz", name):  # after the kinds: a user's own was there first
+        return _float(int(match[1]), int(match[2]), specials="fnuz")
     known = [*EXAMPLES, *NAMED_FORMATS, *kinds]
     hint = "Did you mean 'e4m3' or 'e5m2'?" if name in ("fp8", "float8") else nearest(name, known, cutoff=0.4)
     raise SettingError(f"The format '{name}' is unknown. {hint}".strip())
@@ -94,6 +102,7 @@ def _shadowing(kind: str) -> str | None:
     """What else the name of this registered kind means, if anything."""
     kinds = registry.names("codec")
     alike = [other for other in kinds if other.lower() == kind.lower() and other != kind]
+    alike = [other for other in alike if not registry.is_yielding("codec", other)]
     if parse_format(kind.lower(), kinds)["kind"] not in (kind, *alike):
         problem = f"The short name '{kind}' means a built-in format, and not the codec that you registered."
     elif alike:
@@ -105,21 +114,36 @@ def _shadowing(kind: str) -> str | None:
     return f"{problem} Choose another name, or ask for it as {{'kind': '{kind}'}}."
 
 
-registry.name_checks["codec"] = _shadowing
+def _shadowing_an_option(rule: str) -> str | None:
+    is_taken = rule.lower() in (*OPTIONS, "max") or re.fullmatch(r"sr\d+|bias-?\d+", rule.lower())
+    return f"':{rule}' means a built-in option, and not the scale rule that you registered." if is_taken else None
+
+
+registry.name_checks |= {"codec": _shadowing, "scale_rule": _shadowing_an_option}
 
 
 def parse_scale(text: str) -> str | int:
     """The field for a SCALE."""
     if re.fullmatch(r"\d{1,18}", text):
         return int(text)
-    if text not in ("tensor", "channel"):
-        raise SettingError(f"The scale '{text}' is unknown. {choices(text, ['tensor', 'channel', 'a block length'])}")
+    if text not in (named := ("tensor", "channel", "token")):
+        raise SettingError(f"The scale '{text}' is unknown. {choices(text, [*named, 'a block length'])}")
     return text
 
 
-def parse_options(options: list[str], settings: Collection[str]) -> Fields:
+def _all_options() -> dict[str, tuple[str, Any]]:
+    own = {rule.lower(): ("scale_from", rule) for rule in registry.names("scale_rule") if rule.lower() not in OPTIONS}
+    return OPTIONS | own
+
+
+def parse_options(options: list[str], settings: Collection[str], has_pow2_scale: bool = False) -> Fields:
     """The fields that OPTIONs set, for a codec that has these `settings`."""
-    fitting = [option for option, (setting, _) in OPTIONS.items() if setting in settings]
+    known = _all_options()
+    if has_pow2_scale:  # an option for block scales must not change what kind they are
+        known = {name: each for name, each in known.items() if name not in ("four6", "eden")} | {
+            "up": OPTIONS["pow2up"]
+        }
+    fitting = [option for option, (setting, _) in known.items() if setting in settings]
     fields: Fields = {}
     for option in options:
         few_bits = re.fullmatch(r"sr(\d{1,4})", option)
@@ -127,9 +151,9 @@ def parse_options(options: list[str], settings: Collection[str]) -> Fields:
             option, fields["random_bits"] = "sr", int(few_bits[1])
         bias = re.fullmatch(r"bias(-?\d{1,4})", option)
         if option not in fitting and not (bias and "bias" in settings):
-            problem = "does not go with this format" if option in OPTIONS or bias else "is unknown"
+            problem = "does not go with this format" if option in _all_options() or bias else "is unknown"
             raise SettingError(f"The option '{option}' {problem}. {choices(option, fitting)}")
-        setting, value = ("bias", int(bias[1])) if bias else OPTIONS[option]
+        setting, value = ("bias", int(bias[1])) if bias else known[option]
         if setting in fields:
             raise SettingError(f"Two options set {setting}; keep one.")
         fields[setting] = value
@@ -168,21 +192,21 @@ def _formats_for(fields: Mapping[str, Any]) -> Iterator[str]:
         prefix = "uint" if not fields["signed"] else "bfp" if fields["scale_rule"].startswith("pow2") else "int"
         yield f"{prefix}{fields['bits']}"
     elif kind == "minifloat":
-        yield f"e{fields['exp_bits']}m{fields['man_bits']}"
+        yield f"e{fields['exp_bits']}m{fields['man_bits']}{'fnuz' * (fields['specials'] == 'fnuz')}"
     elif kind != "codebook":
         yield kind
 
 
 def _spell(format_name: str, defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
     """The short name for `fields`, given the format's own; None if the options cannot express the difference."""
-    changed = {key: value for key, value in fields.items() if value != defaults[key]}
+    changed = {key: value for key, value in fields.items() if key not in defaults or value != defaults[key]}
     if changed.get("scale") is not None:
         format_name += f"@{changed.pop('scale')}"
     if type(changed.get("bias")) is int:
         format_name += f":bias{changed.pop('bias')}"
     if random_bits := changed.pop("random_bits", ""):
         changed["rounding"] = "stochastic"
-    for option, (setting, value) in OPTIONS.items():
+    for option, (setting, value) in _all_options().items():
         if setting in changed and changed[setting] == value:
             format_name += f":{option}{random_bits if option == 'sr' else ''}"
             del changed[setting]

@@ -12,13 +12,16 @@ from qgrad.kernels.layout import Grouping
 from qgrad.kernels.random import Key
 
 if TYPE_CHECKING:
-    from qgrad.codecs.formats.element import ElementCodec
+    from qgrad.codecs.formats.element import KernelCodec
 
 
 class Ranged(Codec):
-    """`codec` with scales from `ends`, a (2, groups) tensor of how far values go under zero and over it."""
+    """`codec` with scales from `ends`, a (2, groups) tensor of how far values go under zero and over it.
 
-    def __init__(self, codec: "ElementCodec", ends: Tensor) -> None:
+    `ends` may also be the scales themselves, from `scales_for`.
+    """
+
+    def __init__(self, codec: "KernelCodec", ends: Tensor) -> None:
         self.codec, self.ends = codec, ends
 
     def _scaling(self, x: Tensor, axis: int | None) -> tuple[Grouping | None, Tensor]:
@@ -47,11 +50,14 @@ class Ranged(Codec):
 
     def encode(self, x: Tensor, key: Key = None, axis: int | None = None) -> Packed:
         # The scales are stored, so the plain codec can decode it.
-        data, invalid = dispatch.encode(x, self.codec.element(x.dtype), key, *self._scaling(x, axis))
+        data, invalid = self.codec.pack_under(x, key, *self._scaling(x, axis))
         return Packed(self.codec, data, tuple(x.shape), x.dtype, axis, invalid)
 
     def spacing(self, x: Tensor, axis: int | None = None) -> tuple[Tensor, Tensor]:
         return self.codec.spacing_under(x, *self._scaling(x, axis))
+
+    def rounding_to_nearest(self) -> Codec:
+        return self.codec.rounding_to_nearest().with_range(self.ends)
 
     @property
     def grouping(self) -> str | None:
@@ -62,7 +68,7 @@ class Ranged(Codec):
         return False  # an observed or delayed range follows the loss scale
 
     @property
-    def value_range(self) -> tuple[float, float]:
+    def value_range(self) -> tuple[float, float] | None:
         return self.codec.value_range
 
     def __str__(self) -> str:

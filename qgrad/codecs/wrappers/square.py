@@ -34,9 +34,10 @@ class Square(Codec):
         return dispatch.round_values(x, self.codec.element(x.dtype), key, grouping, self.codec.given_range(x, grouping))
 
     def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
-        if not self.codec.takes_a_range:
+        if not self.codec.tells_clipped:
             return torch.zeros_like(x, dtype=torch.bool)
-        return dispatch.find_clipped(x, self.codec.element(x.dtype), self._grouping(), None)
+        grouping = self._grouping()
+        return dispatch.find_clipped(x, self.codec.element(x.dtype), grouping, self.codec.given_range(x, grouping))
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
         return sum(self.codec.element().section_bits(x.numel(), self._grouping().total(x.shape)))
@@ -44,6 +45,8 @@ class Square(Codec):
     def pack(self, x: Tensor, key: Key, axis: int | None) -> tuple[Tensor, bool | Tensor]:
         """The squares in turn, those at a ragged edge filled up with zeros."""
         given = self.codec.given_range(x, self._grouping())
+        if self.codec.element().trials:  # the zeros must have no say
+            given = dispatch.find_scales(x, self.codec.element(x.dtype), self._grouping(), given)
         padding = (0, -x.shape[-1] % self.side, 0, -x.shape[-2] % self.side)
         squares, grouping = to_squares(functional.pad(x.detach(), padding), self.side)
         return dispatch.encode(squares, self.codec.element(x.dtype), key, grouping, given)
@@ -67,6 +70,10 @@ class Square(Codec):
     @property
     def has_fixed_range(self) -> bool:
         return False
+
+    @property
+    def shares_statistics(self) -> bool:
+        return True
 
     @property
     def value_range(self) -> tuple[float, float] | None:

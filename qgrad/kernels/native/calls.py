@@ -14,7 +14,7 @@ from torch import Tensor, empty_like, float32, get_num_threads
 import qgrad.kernels._native as _native
 from qgrad.kernels import layout
 from qgrad.kernels.formats import Element
-from qgrad.kernels.layout import Grouping, laid_out_like
+from qgrad.kernels.layout import Grouping, laid_out_like, to_squares
 from qgrad.kernels.native.memory import (
     PLAIN,
     addresses,
@@ -27,9 +27,10 @@ from qgrad.kernels.native.memory import (
     plain,
     work,
 )
-from qgrad.kernels.portable.elements.values import by_blocks
-from qgrad.kernels.portable.hadamard import SIGNS_KEY, padded
+from qgrad.kernels.portable.elements.values import by_blocks, read_scale_table
+from qgrad.kernels.portable.hadamard import padded
 from qgrad.kernels.portable.matmul import narrowed
+from qgrad.kernels.portable.statistics import SUM_SPAN
 
 groups_in = functools.lru_cache(maxsize=1024)(layout.groups_in)  # it takes longer than a small tensor's kernel
 
@@ -46,9 +47,31 @@ def run(
     """Call a kernel that takes an element format and its scales."""
     scaling: tuple[Any, ...] = ()
     if grouping is not None and (groups := groups_in(tuple(shape), grouping)) is not None:
-        scratch, given = empty(3 * groups.total, float32), None if given is None else plain(given)
-        scaling = (*groups, *buffer(scratch), *((None,) if given is None else buffer(given)))
+        scratch, given = empty(_scratch_floats(element, groups), float32), None if given is None else plain(given)
+        scaling = (*groups, *buffer(scratch), *((0,) if given is None else (len(given), *buffer(given))))
+        if element.scale_rounding == "eden":
+            scaling += (grouping.scale,)
     return kernel(*work(math.prod(shape), key), element.record, *scaling, *operands)
+
+
+def _scratch_floats(element: Element, groups: layout.Groups) -> int:
+    """As its namesake in csrc/interface.h."""
+    if not element.trials:
+        return (5 if element.scale_rounding == "eden" else 3) * groups.total
+    spans = -(-groups.block * (groups.outer * groups.blocks * groups.inner // groups.total) // SUM_SPAN)
+    return (3 + len(element.trials) * spans * (spans > 1)) * groups.total
+
+
+def own_order(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Any:
+    """`memory_order`, unless the sums that refine a scale would go in another order there."""
+    if element.refines_scales and grouping is not None and isinstance(grouping.scale, str) and not x.is_contiguous():
+        return None
+    return memory_order(x, grouping, given)
+
+
+def _logical(x: Tensor, element: Element, least: float = 0.0) -> tuple[Tensor, tuple[bytes, int, int]]:
+    """`in_logical_order`. Refining a scale reads the values where they lie."""
+    return in_logical_order(x.detach().contiguous() if element.refines_scales and not x.is_contiguous() else x, least)
 
 
 def _rounded(
@@ -56,10 +79,10 @@ def _rounded(
 ) -> Tensor:
     """The round trip: over the source if that is our own copy or the caller allows it."""
     # Only random bits depend on where a value is, and the order of memory is the quicker one.
-    if element.rounding != "stochastic" and (order := memory_order(x, grouping, given)):
+    if not element.draws_random_bits and (order := own_order(x, element, grouping, given)):
         source, values = x, in_memory(x, element.least)
     else:
-        (source, values), order = in_logical_order(x, element.least), (x.shape, grouping)
+        (source, values), order = _logical(x, element, element.least), (x.shape, grouping)
     target = source if in_place or source is not x else empty_like(x)
     run(_native.round_values, element, key, *order, given, *values, target.data_ptr(), target.nbytes)
     return target if in_place or source is x else laid_out_like(target, x)
@@ -92,13 +115,13 @@ def overwrite(x: Tensor, element: Element, key: int | Tensor, grouping: Grouping
 
 def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
     """A mask of the values out of range."""
-    if order := memory_order(x, grouping, given):
+    if order := own_order(x, element, grouping, given):
         mask = empty_like(x, dtype=torch.bool)
         run(_native.find_clipped, element, 0, *order, given, *in_memory(x), mask.data_ptr(), mask.nbytes)
         return mask
 
     def find(x: Tensor, grouping: Grouping | None) -> Tensor:
-        (x, values), mask = in_logical_order(x), empty(x.shape, torch.bool)
+        (x, values), mask = _logical(x, element), empty(x.shape, torch.bool)
         run(_native.find_clipped, element, 0, x.shape, grouping, given, *values, *buffer(mask))
         return mask
 
@@ -116,9 +139,19 @@ def encode(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> tuple[Tensor, bool]:
     """The packed bytes, and whether some value had no code."""
-    x, values = in_logical_order(x)
+    x, values = _logical(x, element)
     data = empty(sum(element.section_bytes(x.numel(), grouping.total(x.shape) if grouping else 0)), torch.uint8)
     return data, run(_native.encode, element, key, x.shape, grouping, given, *values, *buffer(data))
+
+
+def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+    """The table of the scales."""
+    if grouping.square:
+        x, grouping = to_squares(x.detach(), int(grouping.scale))
+    (x, values), groups = _logical(x, element), grouping.total(x.shape)
+    header = empty(sum(element.section_bytes(1, groups)[:3]), torch.uint8)
+    run(_native.find_scales, element, 0, x.shape, grouping, given, *values, *buffer(header))
+    return read_scale_table(header, element, groups)
 
 
 def decode(
@@ -157,12 +190,12 @@ def fingerprint(codes: Tensor, key: int | Tensor) -> Tensor:
     return result
 
 
-def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+def hadamard(x: Tensor, width: int, axis: int, key: int | Tensor) -> Tensor:
     """The random Hadamard transform along axis -1 or -2."""
     source = plain(padded(x.detach(), width, axis))
     target = source if source.data_ptr() != x.data_ptr() else empty(source.shape, float32)
     inner = 1 if axis == -1 else x.shape[-1]
-    _native.hadamard(source.numel(), SIGNS_KEY, get_num_threads(), width, inner, *buffer(source), *buffer(target))
+    _native.hadamard(*work(source.numel(), key), width, inner, *buffer(source), *buffer(target))
     return target
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 import qgrad.kernels._native as _native
 from qgrad.kernels.formats import Element
 from qgrad.kernels.layout import Grouping
-from qgrad.kernels.native.calls import run
+from qgrad.kernels.native.calls import own_order, run
 from qgrad.kernels.native.memory import (
     addresses,
     buffer,
@@ -64,7 +64,7 @@ def _tally_under(
     given: Tensor | None,
     *more: Any,
 ) -> Tensor | None:
-    if (order := memory_order(x, grouping, given)) is None:
+    if (order := own_order(x, element, grouping, given)) is None:
         return None
     partial, sums = partial_sums(_TALLY_SUMS, x.numel()), empty(_TALLY_SUMS, torch.float64)
     run(kernel, element, key, *order, given, *in_memory(x, element.least), *more, *buffer(partial), *buffer(sums))
@@ -90,7 +90,7 @@ def tally_round_trip(
     before: Tensor | None,
 ) -> tuple[Tensor, Tensor | None] | None:
     """See `kernels/shortcuts.py`."""
-    if element.rounding == "stochastic" and not x.is_contiguous():
+    if element.draws_random_bits and not x.is_contiguous():
         return None  # the random bits go in logical order, and the sums in that of memory
     counting: list[Any]
     if before is None:

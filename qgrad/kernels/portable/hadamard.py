@@ -19,11 +19,11 @@ def padded(x: Tensor, width: int, axis: int) -> Tensor:
     return functional.pad(x, (0, missing) if axis == -1 else (0, 0, 0, missing)) if missing else x
 
 
-def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+def hadamard(x: Tensor, width: int, axis: int, key: int | Tensor) -> Tensor:
     """Transform each run of `width` values along `axis`."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     x = padded(x.detach().to(dtype), width, axis).movedim(axis, -1)
-    signs = 1 - 2 * (random_words(SIGNS_KEY, torch.arange(width, device=x.device)) >> 31)
+    signs = 1 - 2 * (random_words(key, torch.arange(width, device=x.device)) >> 31)
     runs = x.reshape(x.numel() // width, width) * (signs.to(dtype) * width**-0.5)
     for _ in range(width.bit_length() - 1):  # pairing neighbours and parting the results, which ends in order
         runs = torch.cat([runs[:, ::2] + runs[:, 1::2], runs[:, ::2] - runs[:, 1::2]], dim=1)

@@ -18,7 +18,8 @@ from qgrad.kernels.portable.pieces import piece_length, pieces
 SUM_SPAN = 1024
 
 
-def _ordered_sum(terms: Tensor) -> Tensor:
+def ordered_sum(terms: Tensor) -> Tensor:
+    """The sum along the last axis."""
     while terms.shape[-1] > 1:
         span = 2
         while span < min(terms.shape[-1], SUM_SPAN):
@@ -38,8 +39,8 @@ def moments(rows: Tensor, of_magnitudes: bool) -> Tensor:
     """
     finite = rows.isfinite()
     values = torch.where(finite, rows.detach(), 0.0).double()
-    total = _ordered_sum(values.abs() if of_magnitudes else values)
-    squares = torch.zeros_like(total) if of_magnitudes else _ordered_sum(values * values)
+    total = ordered_sum(values.abs() if of_magnitudes else values)
+    squares = torch.zeros_like(total) if of_magnitudes else ordered_sum(values * values)
     return torch.stack([finite.sum(1).to(values.dtype), total, squares])
 
 
@@ -54,7 +55,7 @@ def moments_of_pieces(loops: Loops, parts: Iterable[Tensor], count: int, of_magn
             return loops.moments(part[None], of_magnitudes)[:, 0]
         part = functional.pad(part, (0, -len(part) % SUM_SPAN), value=math.nan)
         by_span.append(loops.moments(part.view(-1, SUM_SPAN), of_magnitudes))
-    return _ordered_sum(torch.cat(by_span, 1))
+    return ordered_sum(torch.cat(by_span, 1))
 
 
 def mean_magnitudes(loops: Loops, x: Tensor, grouping: Grouping) -> Tensor:
@@ -76,6 +77,6 @@ def tally(x: Tensor, coded: Tensor, clipped: Tensor) -> Tensor:
     x, coded = x.detach().flatten(), coded.detach().flatten()
     nonzero, finite = x != 0, x.isfinite()
     counts = [mask.count_nonzero().double() for mask in (clipped, nonzero, nonzero & (coded == 0))]
-    energies = [_ordered_sum(torch.where(finite, terms, 0.0).square()) for terms in (x.double(), x.double() - coded)]
+    energies = [ordered_sum(torch.where(finite, terms, 0.0).square()) for terms in (x.double(), x.double() - coded)]
     ends = torch.where(finite, x, math.inf).amin().double(), torch.where(finite, x, -math.inf).amax().double()
     return torch.stack([*counts, *energies, *ends]) + 0.0  # no negative zero

@@ -6,7 +6,15 @@ Each module here holds some operations with their kernels, and `device/` the fun
 import torch
 
 from qgrad.kernels.triton.codes import fingerprint, pack_codes, unpack_codes
-from qgrad.kernels.triton.elements import decode, encode, find_clipped, overwrite, round_and_find_clipped, round_values
+from qgrad.kernels.triton.elements import (
+    decode,
+    encode,
+    find_clipped,
+    find_scales,
+    overwrite,
+    round_and_find_clipped,
+    round_values,
+)
 from qgrad.kernels.triton.hadamard import hadamard
 from qgrad.kernels.triton.matmul import matmul
 from qgrad.kernels.triton.runtime import INTERPRETED
@@ -19,6 +27,7 @@ __all__ = [
     "decode",
     "encode",
     "find_clipped",
+    "find_scales",
     "fingerprint",
     "fused_step",
     "hadamard",

@@ -10,39 +10,27 @@ import triton.language as tl
 from torch import Tensor
 
 from qgrad.kernels.formats import Element
-from qgrad.kernels.layout import Grouping
+from qgrad.kernels.layout import SCALE_ROWS, Grouping
+from qgrad.kernels.portable.elements.scales import scales_for, tensor_scale_for
 from qgrad.kernels.triton.device import formats, memory, packing, scales
-from qgrad.kernels.triton.device.numbers import floats, integer, number, words
+from qgrad.kernels.triton.device.numbers import floats, integer, number
 from qgrad.kernels.triton.device.random import read_key, thresholds
 from qgrad.kernels.triton.records import record_of
 from qgrad.kernels.triton.runtime import aligned, key_arguments, launch, readable, word_padded, zeros
+from qgrad.kernels.triton.scaling import corrected_codes, find_ranges, searched_ranges
 from qgrad.kernels.triton.tiling import ABSENT, Plan, plan
 
 
-@triton.jit(do_not_specialize=["groups"])
-def range_kernel(
-    source: tl.tensor, ranges: tl.tensor, groups: tl.tensor, walk: tl.tuple, TILE: tl.constexpr, RULE: tl.constexpr
-) -> None:
-    """Raises the zeroed `ranges`: two rows of groups, then the largest of all. No order changes a maximum."""
-    at = memory.coordinates(walk, TILE)
-    x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), memory.inside(at, walk, TILE.vector))
-    below, above = scales.tile_range(x, TILE, RULE == "affine")
-    ranges = ranges.to(tl.pointer_type(tl.int32))  # magnitudes rise with their bits
-    pointers, exists = ranges + memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
-    tl.atomic_max(pointers + groups, words(above), exists & (above > 0), sem="relaxed")
-    if RULE == "affine":
-        tl.atomic_max(pointers, words(below), exists & (below > 0), sem="relaxed")
-    elif RULE == "two_level":
-        tl.atomic_max(ranges + 2 * groups, tl.max(words(above)), sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["second_row", "key"], do_not_specialize_on_alignment=["ranges", "top", "key_at"])
+@triton.jit(
+    do_not_specialize=["second_row", "key"], do_not_specialize_on_alignment=["ranges", "stored", "top", "key_at"]
+)
 def round_kernel(
     source: tl.tensor,
     target: tl.tensor,
     clipped: tl.tensor,
     record: tl.tensor,
     ranges: tl.tensor,
+    stored: tl.tensor,
     second_row: tl.tensor,
     top: tl.tensor,
     key: tl.int64,
@@ -55,8 +43,7 @@ def round_kernel(
     at = memory.coordinates(walk, TILE)
     inside, there = memory.inside(at, walk, TILE.vector), memory.target_place(at, walk, TILE.vector)
     x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), inside)
-    tensor_scale = scales.tensor_scale_of(top, record, FORM.rule)
-    scale = scales.scale_of(x, at, ranges, second_row, tensor_scale, record, walk, TILE, FORM.rule)
+    scale, _ = scales.scale_of(x, at, ranges, stored, second_row, top, record, walk, TILE, FORM)
     scaled = scales.scaled_up(x, scale, FORM)
     if target is not None:
         threshold = thresholds(read_key(key, key_at), memory.place(at, walk.logical, 1), record, FORM.rounding)
@@ -71,7 +58,7 @@ def round_kernel(
 
 @triton.jit(
     do_not_specialize=["zero_points_at", "codes_at", "end", "second_row", "key"],
-    do_not_specialize_on_alignment=["ranges", "top", "key_at"],
+    do_not_specialize_on_alignment=["ranges", "stored", "top", "key_at"],
 )
 def encode_kernel(
     source: tl.tensor,
@@ -82,6 +69,7 @@ def encode_kernel(
     end: tl.int64,
     record: tl.tensor,
     ranges: tl.tensor,
+    stored: tl.tensor,
     second_row: tl.tensor,
     top: tl.tensor,
     key: tl.int64,
@@ -98,8 +86,7 @@ def encode_kernel(
         integer(record, "bits"),
     )
     x = memory.load_floats(source + memory.place(at, walk.source, TILE.vector), inside)
-    tensor_scale = scales.tensor_scale_of(top, record, FORM.rule)
-    scale = scales.scale_of(x, at, ranges, second_row, tensor_scale, record, walk, TILE, FORM.rule)
+    scale, tensor_scale = scales.scale_of(x, at, ranges, stored, second_row, top, record, walk, TILE, FORM)
     ready = scales.prepared(x, scales.scaled_up(x, scale, FORM), scale, record, FORM)
     threshold = thresholds(read_key(key, key_at), index, record, FORM.rounding)
     codes, have_none = formats.codes_of(ready, threshold, record, FORM)
@@ -158,34 +145,41 @@ def decode_kernel(
     memory.store_floats(target + index, scales.scaled_back(y, down, record, FORM), inside)
 
 
-def _find_ranges(x: Tensor, grouping: Grouping, rule: str | None) -> Tensor:
-    programs, walk, tile, groups = plan(x.shape, x.stride(), x.itemsize, grouping)
-    ranges = zeros(2 * groups + 1, torch.float32, x.device)
-    rule = rule if rule in ("affine", "two_level") else "absmax"
-    launch(range_kernel, programs, x, ranges, groups, walk, tile, rule, warps=2)
-    return ranges
+def _ranges(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The two rows that the scales follow from, and the largest magnitude for a two-level scale."""
+    has_top = element.scale_rule == "two_level"
+    if given is None:
+        ranges, top = find_ranges(x, grouping, element.scale_rule)
+    else:
+        ranges = given.detach().float()
+        ranges = ranges if ranges.shape[1] == 1 or ranges.stride(1) == 1 else ranges.contiguous()
+        top = ranges.amax() if has_top else ranges
+    if element.trials:
+        ranges = searched_ranges(x, element, grouping, ranges, top if has_top else None)
+    return ranges, top if has_top else None
 
 
 def _prepare(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, packs: bool = False
 ) -> tuple[Plan, tuple[Any, ...]]:
-    """The plan, and a kernel's arguments from `record` on. It runs the pass for the ranges, if one is needed."""
-    numbered, rule = element.rounding == "stochastic", element.scale_rule
+    """The plan, and a kernel's arguments from `record` on. It runs the passes for the scales, if any are needed."""
+    numbered, finds_ranges = element.rounding == "stochastic", given is None and not element.refines_scales
     launched = plan(
-        x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=given is None
+        x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=finds_ranges
     )
-    ranges, second_row, top = None, 0, None
-    if given is not None:
-        ranges = given.detach().float()
-        ranges = ranges if ranges.shape[1] == 1 or ranges.stride(1) == 1 else ranges.contiguous()
-        second_row, top = ranges.stride(0), ranges.amax() if rule == "two_level" else None
+    ranges, stored, second_row, top = None, None, 0, None
+    if given is not None and len(given) == SCALE_ROWS:
+        stored, second_row = given.detach().float().contiguous(), given.shape[1]
     elif grouping is not None and not launched.tile.holds_groups:
-        ranges, second_row = _find_ranges(x, grouping, rule), launched.groups
-        top = ranges[-1] if rule == "two_level" else None
-    elif rule == "two_level":
-        top = _find_ranges(x, Grouping("tensor"), None)[1]
+        ranges, top = _ranges(x, element, grouping, given)
+        second_row = ranges.stride(0)
+        if element.scale_rounding == "eden":
+            stored = corrected_codes(x, element, key, grouping, ranges, top)
+    elif element.scale_rule == "two_level":
+        top = find_ranges(x, Grouping("tensor"), None)[0][1]
     form, record = record_of(element.text, x.device)
-    return launched, (record, ranges, second_row, top, *key_arguments(key, x), launched.walk, launched.tile, form)
+    scaling = ranges, stored, second_row, top
+    return launched, (record, *scaling, *key_arguments(key, x), launched.walk, launched.tile, form)
 
 
 def _round(x: Tensor, target: Tensor | None, clipped: Tensor | None, *coding: Any) -> None:
@@ -224,6 +218,14 @@ def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: 
     """A mask of the values out of range."""
     _round(x, None, clipped := torch.empty_like(x, dtype=torch.bool), element, 0, grouping, given)
     return clipped
+
+
+def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+    """The table of the scales."""
+    if given is not None and len(given) == SCALE_ROWS:
+        return given.detach().float().clone(memory_format=torch.contiguous_format)
+    ranges, top = _ranges(readable(x), element, grouping, given)
+    return scales_for(ranges, tensor_scale_for(ranges if top is None else top, element), element).table()
 
 
 def _sections(element: Element, count: int, groups: int) -> tuple[int, int, int]:

@@ -8,23 +8,23 @@ import triton.language as tl
 from torch import Tensor
 
 from qgrad.kernels.layout import Grouping
-from qgrad.kernels.portable.hadamard import SIGNS_KEY
 from qgrad.kernels.triton import tiling
 from qgrad.kernels.triton.device import memory
-from qgrad.kernels.triton.device.random import random_words
-from qgrad.kernels.triton.runtime import launch, readable
+from qgrad.kernels.triton.device.random import random_words, read_key
+from qgrad.kernels.triton.runtime import key_arguments, launch, readable
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["key"], do_not_specialize_on_alignment=["key_at"])
 def hadamard_kernel(
     source: tl.tensor,
     target: tl.tensor,
+    key: tl.int64,
+    key_at: tl.tensor,
     walk: tl.tuple,
     TILE: tl.constexpr,
     AXIS: tl.constexpr,
     STAGES: tl.constexpr,
     GAIN: tl.constexpr,
-    KEY: tl.constexpr,
 ) -> None:
     """Runs of 2^STAGES values lie along the tile's AXIS."""
     at = memory.coordinates(walk, TILE)
@@ -32,7 +32,7 @@ def hadamard_kernel(
     x = memory.load_floats(
         source + memory.place(at, walk.source, TILE.vector), memory.within_edges(padded, at, walk, TILE.vector)
     )
-    is_negative = random_words(tl.full((), KEY, tl.int64), at[2 - AXIS]) >> 31 != 0
+    is_negative = random_words(read_key(key, key_at), at[2 - AXIS]) >> 31 != 0
     x = x * tl.where(is_negative, -GAIN, GAIN)
     FASTER: tl.constexpr = 1 if AXIS == 2 else TILE.shape[2] if AXIS == 1 else TILE.shape[2] * TILE.shape[1]
     for stage in tl.static_range(STAGES):
@@ -59,10 +59,11 @@ def _plan(
     )
 
 
-def hadamard(x: Tensor, width: int, axis: int) -> Tensor:
+def hadamard(x: Tensor, width: int, axis: int, key: int | Tensor) -> Tensor:
     """Transform each run of `width` values along `axis`."""
     x = readable(x)
     (programs, walk, tile, _), along, shape = _plan(x.shape, x.stride(), width, axis)
     y = x.new_empty(shape, dtype=torch.float32)
-    launch(hadamard_kernel, programs, x, y, walk, tile, along, width.bit_length() - 1, width**-0.5, SIGNS_KEY)
+    stages = width.bit_length() - 1
+    launch(hadamard_kernel, programs, x, y, *key_arguments(key, x), walk, tile, along, stages, width**-0.5)
     return y

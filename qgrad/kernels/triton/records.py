@@ -33,6 +33,8 @@ class Form(NamedTuple):
         has_room: A float's steps and 2^23 times them are normal float32s.
         by_buckets: A table is looked up by a value's leading bits rather than searched.
         even_gaps: Its entries lie powers of two apart, so that stochastic rounding needs no division.
+        unsigned_zero: A float has no negative zero.
+        rounds_scale_up: A two-level scale's e4m3 is the next one up.
     """
 
     kind: str
@@ -46,6 +48,8 @@ class Form(NamedTuple):
     has_room: bool = False
     by_buckets: bool = False
     even_gaps: bool = False
+    unsigned_zero: bool = False
+    rounds_scale_up: bool = False
 
 
 @triton.constexpr_function
@@ -97,12 +101,12 @@ def record_of(text: str, device: torch.device, dtype: Any = np.float32) -> tuple
 
 
 def _common(element: Element, kind: str, **traits: bool) -> tuple[Form, dict[str, Any]]:
-    rule, slack = element.scale_rule or "none", 1 + 2.0**-20 if element.scale_rule == "absmax" else 1.0
-    ends = (-0.5, element.high + 0.5) if rule == "affine" else (element.low * slack, element.high * slack)
+    rule, ends = element.scale_rule or "none", element.clip_limits
+    traits["rounds_scale_up"] = element.scale_rounding == "up"
     form = Form(kind, element.rounding, element.overflow, rule, element.positive_floor > 0, element.least > 0, **traits)
     names = ("largest", "limit", "positive_floor", "least", "scale_floor", "least_tensor_scale")
     numbers = {name: float(getattr(element, name)) for name in names}
-    numbers |= {"clip_low": ends[0], "clip_high": ends[1], "largest_scaled": 448.0 * element.largest}
+    numbers |= {"clip_low": ends[0], "clip_high": ends[1], "largest_scaled": element.scale_top * element.largest}
     return form, numbers | {"bits": element.bits}
 
 
@@ -122,12 +126,10 @@ def _float(element: Float) -> tuple[Form, dict[str, Any]]:
     man_bits = element.man_bits
     has_room = man_bits < 23 and max(element.min_exponent, element.max_exponent) + 23 - man_bits < 127
     has_room = has_room and element.min_exponent - man_bits > -127
-    form, numbers = _common(
-        element, "float", flushes=not element.subnormals, no_mantissa=man_bits == 0, has_room=has_room
-    )
+    traits = {"flushes": not element.subnormals, "no_mantissa": man_bits == 0, "has_room": has_room}
+    form, numbers = _common(element, "float", unsigned_zero=element.specials == "fnuz", **traits)
     all_ones = (1 << (element.bits - 1)) - 1
     infinity = all_ones >> man_bits << man_bits if element.specials == "ieee" else -1
-    has_nan = element.specials == "nan" or (element.specials == "ieee" and man_bits > 0)
     return form, numbers | {
         "lowest": 2.0**element.min_exponent,
         "half_steps": 2.0 ** (man_bits - 1),
@@ -136,7 +138,7 @@ def _float(element: Float) -> tuple[Form, dict[str, Any]]:
         "beyond": math.inf if element.specials == "ieee" else math.nan,
         "man_bits": man_bits,
         "infinity_code": infinity,
-        "nan_code": all_ones if has_nan else 0,
+        "nan_code": element.nan_code - (element.nan_code >> 31 << 32),
         "last_number": infinity if element.specials == "ieee" else all_ones - (element.specials == "nan"),
     }
 

@@ -17,7 +17,7 @@ from qgrad.kernels.layout import Grouping
 from qgrad.kernels.portable.statistics import SUM_SPAN
 from qgrad.kernels.triton import tiling
 from qgrad.kernels.triton.device import memory
-from qgrad.kernels.triton.device.numbers import at_least, clamp, is_finite
+from qgrad.kernels.triton.device.numbers import at_least, clamp, fold, is_finite
 from qgrad.kernels.triton.device.random import random_words
 from qgrad.kernels.triton.runtime import device_function, launch, readable, zeros
 
@@ -40,14 +40,6 @@ class Sums(NamedTuple):
 
 
 @device_function
-def _fold(terms: tl.tensor, HALVINGS: tl.constexpr) -> tl.tensor:
-    """Upper half onto lower along the last axis. A sum of two terms is the same in any order."""
-    for done in tl.static_range(HALVINGS):
-        terms = tl.sum(tl.reshape(terms, (terms.shape[0], 2, 1 << (HALVINGS - 1 - done))), 1)
-    return tl.reshape(terms, (terms.shape[0],))
-
-
-@device_function
 def _count(mask: tl.tensor) -> tl.tensor:
     return tl.sum(mask.to(tl.int32), 1).to(tl.float64)
 
@@ -63,11 +55,11 @@ def _span_totals(x: tl.tensor, inside: tl.tensor, coded: tl.tensor, clipped: tl.
     if SUMS.purpose == "tally":
         errors = kept - tl.where(finite, coded, 0.0).to(tl.float64)
         counts = _count(clipped), _count(x != 0), _count((x != 0) & (coded == 0))
-        return ends + counts + (_fold(kept * kept, SUMS.halvings), _fold(errors * errors, SUMS.halvings))
+        return ends + counts + (fold(kept * kept, SUMS.halvings), fold(errors * errors, SUMS.halvings))
     elif SUMS.purpose == "smaq":
-        return ends + (_count(finite), _fold(kept, SUMS.halvings), _fold(kept * kept, SUMS.halvings))
+        return ends + (_count(finite), fold(kept, SUMS.halvings), fold(kept * kept, SUMS.halvings))
     else:
-        return ends + (_count(finite), _fold(tl.abs(kept) if SUMS.purpose == "magnitudes" else kept, SUMS.halvings))
+        return ends + (_count(finite), fold(tl.abs(kept) if SUMS.purpose == "magnitudes" else kept, SUMS.halvings))
 
 
 @device_function
@@ -100,7 +92,7 @@ def _fold_spans(partials: tl.tensor, spans: tl.tensor, members: tl.tensor, TOTAL
     lanes, totals = tl.arange(0, 1024)[None, :], ()
     for at in tl.static_range(TOTALS):
         terms = tl.load(partials + at * spans + lanes, lanes < members, float("-inf") if at < 2 else 0.0, volatile=True)
-        totals = totals + (tl.max(terms, 1) if at < 2 else _fold(terms, 10),)
+        totals = totals + (tl.max(terms, 1) if at < 2 else fold(terms, 10),)
     return totals
 
 

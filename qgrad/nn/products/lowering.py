@@ -32,6 +32,10 @@ class Dense:
         """The result of `matmul` in the layer's own shape, with features on axis 1."""
         return product.T if matmul == "weight_grad" and self.inputs_first else product
 
+    def as_weight(self, matrix: Tensor, weight: Tensor) -> Tensor:
+        """The output's second factor in the shape of the weight."""
+        return matrix
+
 
 @dataclass(frozen=True)
 class Batched:
@@ -48,6 +52,10 @@ class Batched:
     def arrange(self, matmul: str, product: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """The result of `matmul` in the shape of the tensor that it stands for."""
         return product.mT if matmul == "weight_grad" else product
+
+    def as_weight(self, matrix: Tensor, weight: Tensor) -> Tensor:
+        """The output's second factor in the shape of the weight."""
+        return matrix.mT
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,10 @@ class Patches:
             ]
         by_example = product.unflatten(1, (len(x), math.prod(sizes))).permute(1, 0, 3, 2)
         return by_example.flatten(1, 2).unflatten(2, sizes).contiguous()
+
+    def as_weight(self, matrix: Tensor, weight: Tensor) -> Tensor:
+        """The output's second factor in the shape of the weight."""
+        return matrix.reshape(weight.shape)
 
     def _spans(self, weight: Tensor) -> list[int]:
         return [(length - 1) * gap + 1 for length, gap in zip(weight.shape[2:], self.dilation, strict=True)]

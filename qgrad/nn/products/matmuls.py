@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from qgrad.codecs.base import Codec
 from qgrad.common.torch_private import never_compiled, padding_of
 from qgrad.kernels import dispatch
+from qgrad.metrics.reporting import parameter_listeners
 from qgrad.nn.products.accumulation import NarrowAccumulator
 from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
 from qgrad.nn.products.operands import MatmulSite, OperandSite
@@ -26,11 +28,16 @@ class LayerMatmuls(nn.Module):
     """Stands in for a layer's own linear map or convolution. Its children are the sites."""
 
     _is_off = False
+    _fresh_signs: frozenset[str] = frozenset()
+    _from_forward: frozenset[str] = frozenset()
+    """The tensors, of input and weight, that the backward matmuls take as the forward one coded them."""
 
     def __init__(self, path: str, matmuls: Matmuls, accumulator: NarrowAccumulator | None) -> None:
         super().__init__()
         self.path, self.accumulator, self.has_run = path, accumulator, False
         self._hadamard_widths = {name: op.hadamard for name, _, op in matmuls.operands() if op.hadamard}
+        self._fresh_signs = frozenset(name for name, _, op in matmuls.operands() if op.fresh_signs)
+        self._from_forward = frozenset(tensor for _, tensor, op in matmuls.operands() if op.from_forward)
         for name, tensor, operand in matmuls.operands():
             if operand.codec is not None:
                 self.add_module(f"{name}_{tensor}", OperandSite(path, name, tensor, operand))
@@ -132,20 +139,29 @@ class LayerMatmuls(nn.Module):
         for history in self._histories:
             history.ended.fill_(True)
 
-    def multiply(
+    def code_operands(
         self, matmul: str, factors: tuple[Factor, Factor], weight: Tensor, training: bool, is_parameter: bool
-    ) -> Tensor:
-        """The product of the coded `factors`, in float32 or wider: hardware never holds decoded values in 16 bits."""
+    ) -> list[Factor]:
+        """The `factors` rotated and coded, in float32 or wider: hardware never holds decoded values in 16 bits."""
         dtype, coded = torch.promote_types(weight.dtype, torch.float32), []
-        for tensor, (matrix, summed), wanted in zip(OPERANDS[matmul], factors, (-1, -2), strict=True):
+        signs = (dispatch.fresh_key(factors[0].matrix),) if matmul in self._fresh_signs else ()
+        for tensor, (matrix, summed) in zip(OPERANDS[matmul], factors, strict=True):
             if matmul in self._hadamard_widths:
                 wide = matrix.double() if dtype is torch.float64 else matrix
-                matrix = dispatch.hadamard(wide, self._hadamard_widths[matmul], summed)
+                matrix = dispatch.hadamard(wide, self._hadamard_widths[matmul], summed, *signs)
             matrix = matrix.to(dtype)
             site: Any = self._modules.get(f"{matmul}_{tensor}")
             if site is not None:
                 matrix = site.code(matrix, summed, weight if is_parameter else None, training)
-            coded.append(matrix if summed == wanted else matrix.mT)
+            coded.append(Factor(matrix, summed))
+        return coded
+
+    def multiply(self, matmul: str, factors: list[Factor]) -> Tensor:
+        """The product of coded factors."""
+        coded = [
+            matrix if summed == wanted else matrix.mT
+            for (matrix, summed), wanted in zip(factors, (-1, -2), strict=True)
+        ]
         if self.accumulator is None:
             return torch.matmul(*coded)
         codec: Any = self.accumulate.forward_codec  # the site's, which may have been changed
@@ -171,18 +187,19 @@ def _is_autocasting(device: str) -> bool:
     return has_autocast and torch.is_autocast_enabled(device)
 
 
-def _product(ctx: Any, matmul: str, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+def _product(
+    ctx: Any, matmul: str, factors: tuple[Factor, Factor], x: Tensor, weight: Tensor
+) -> tuple[Tensor, list[Factor]]:
+    """The result of one matmul in the layer's own shape, and its coded factors."""
     if _is_autocasting(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            return _product(ctx, matmul, x, weight, gradient)
-    product = ctx.matmuls.multiply(
-        matmul, ctx.layout.factors(matmul, x, weight, gradient), weight, ctx.training, ctx.is_parameter
-    )
-    return ctx.layout.arrange(matmul, product, x, weight)
+            return _product(ctx, matmul, factors, x, weight)
+    coded = ctx.matmuls.code_operands(matmul, factors, weight, ctx.training, ctx.is_parameter)
+    return ctx.layout.arrange(matmul, ctx.matmuls.multiply(matmul, coded), x, weight), coded
 
 
 class _ThreeMatmuls(torch.autograd.Function):
-    """Each matmul codes its operands afresh, from the values that the layer was given."""
+    """Each matmul codes its operands afresh: from the values that the layer was given, or from the forward one's."""
 
     @staticmethod
     def forward(
@@ -194,9 +211,21 @@ class _ThreeMatmuls(torch.autograd.Function):
         layout: Layout,
         is_parameter: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
         ctx.matmuls, ctx.layout, ctx.training, ctx.is_parameter = matmuls, layout, matmuls.training, is_parameter
-        y = _product(ctx, "output", x, weight, x)
+        y, (coded_input, coded_weight) = _product(ctx, "output", layout.factors("output", x, weight, x), x, weight)
+        rows = as_coded = None
+        if "input" in matmuls._from_forward:
+            rows = coded_input.matrix.detach()
+        if "weight" in matmuls._from_forward:
+            as_coded = layout.as_weight(coded_weight.matrix, weight)
+        if not is_compiling():  # tell `compress_saved` an activation from a parameter
+            rows = rows if rows is None else rows.requires_grad_(x.requires_grad)
+            for listener in parameter_listeners if as_coded is not None and is_parameter else ():
+                listener(as_coded)
+        if rows is not None and not isinstance(layout, Patches):  # they are the input itself, so keep only them
+            ctx.save_for_backward(rows, weight, None, as_coded)
+        else:
+            ctx.save_for_backward(x, weight, rows, as_coded)
         if bias is not None:
             y += bias.view(-1, *[1] * (y.dim() - 2))
         return y.detach()  # a view made in here would refuse a following in-place op
@@ -205,13 +234,20 @@ class _ThreeMatmuls(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(f"'{ctx.matmuls.path}' has matmuls or accumulate, so it has no second derivatives.")
-        x, weight = ctx.saved_tensors
+        x, weight, patches, as_coded = ctx.saved_tensors
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         if ctx.training:
             ctx.matmuls.end_step()
+
+        def product(matmul: str) -> Tensor:
+            factors = ctx.layout.factors(matmul, x, weight if as_coded is None else as_coded, gradient)
+            if patches is not None and matmul == "weight_grad":
+                factors = factors[0], Factor(patches.mT, -1)
+            return _product(ctx, matmul, factors, x, weight)[0]
+
         return (
-            _product(ctx, "input_grad", x, weight, gradient) if for_input else None,
-            _product(ctx, "weight_grad", x, weight, gradient) if for_weight else None,
+            product("input_grad") if for_input else None,
+            product("weight_grad") if for_weight else None,
             gradient.sum((0, *range(2, gradient.dim()))) if for_bias else None,
             None,
             None,

@@ -57,6 +57,8 @@ class OperandSite(MatmulSite):
         options = [
             operand.square and f"{codec.scale}x{codec.scale} blocks",
             operand.hadamard and f"hadamard {operand.hadamard}",
+            operand.fresh_signs and "fresh signs",
+            operand.from_forward and "from forward",
             operand.history and f"history {operand.history}",
         ]
         forward, backward = (codec, None) if matmul == "output" else (None, codec)

@@ -5,8 +5,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from qgrad import registry
+from qgrad.codecs.formats.ternary import Ternary
 from qgrad.codecs.names.building import CodecLike, codec, optional_codec, warn_if_learnable
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
+from qgrad.kernels.formats import EDEN_RUN
 from qgrad.nn.quantizers.ranges import MOST_HISTORY, check_takes_a_history
 
 OPERANDS = {"output": ("input", "weight"), "input_grad": ("grad", "weight"), "weight_grad": ("grad", "input")}
@@ -23,6 +25,8 @@ class Operand:
         hadamard: First mix each run of this many values along the summed axis, by a Hadamard matrix with random
             signs. The other operand needs the same, so that the two cancel.
         history: Take the tensor's scale from the largest magnitude of this many earlier steps.
+        fresh_signs: Draw the Hadamard transform's signs anew for each product, instead of keeping one set.
+        from_forward: In a backward matmul, start from the input or weight as the forward matmul coded it.
     """
 
     codec: CodecLike | None
@@ -30,6 +34,8 @@ class Operand:
     square: bool = False
     hadamard: int | None = None
     history: int | None = None
+    fresh_signs: bool = False
+    from_forward: bool = False
 
     def __post_init__(self) -> None:
         code: Any = optional_codec(self.codec)
@@ -42,6 +48,10 @@ class Operand:
             check_whole("hadamard", self.hadamard, 2, 1024)
             if self.hadamard.bit_count() != 1:
                 raise SettingError(f"hadamard={self.hadamard} must be a power of two.")
+        check_flag("fresh_signs", self.fresh_signs)
+        check_flag("from_forward", self.from_forward)
+        if self.fresh_signs and self.hadamard is None:
+            raise SettingError("fresh_signs needs a Hadamard transform. Give its width as hadamard.")
         if self.history is not None:
             check_whole("history", self.history, 1, MOST_HISTORY)
             check_takes_a_history(code)
@@ -78,7 +88,16 @@ class Matmuls:
                         f"A Hadamard transform cancels only if both operands have the same, not {a.hadamard} and "
                         f"{b.hadamard}. One that is to stay in float can be Operand(None, hadamard=...)."
                     )
+                if a.fresh_signs != b.fresh_signs:
+                    raise SettingError("A Hadamard transform cancels only if both operands have the same fresh_signs.")
+                if a.from_forward or (b.from_forward and name == "output"):
+                    raise SettingError("from_forward is for the weight of input_grad and the input of weight_grad.")
             object.__setattr__(self, name, (a, b))
+        forward = {tensor: operand for name, tensor, operand in self.operands() if name == "output"}
+        for name, tensor, operand in self.operands():
+            if operand.from_forward and (forward[tensor].codec is None or forward[tensor].hadamard):
+                problem = "has no codec" if forward[tensor].codec is None else "is rotated"
+                raise SettingError(f"{name}: from_forward needs the forward matmul's coded {tensor}, which {problem}.")
 
     def operands(self) -> Iterator[tuple[str, str, Operand]]:
         """All six, each after the names of its matmul and its tensor."""
@@ -102,6 +121,20 @@ def _four_bit(values: Any, gradient_rounding: str) -> Matmuls:
     return Matmuls(output=(values, weights), input_grad=(gradients, weights), weight_grad=mixed)
 
 
+def _unbiased_nvfp4() -> Matmuls:
+    weights, mixed = Operand("nvfp4", square=True), Operand("nvfp4:sr:up", hadamard=16)
+    return Matmuls(
+        output=("nvfp4", weights),
+        input_grad=("nvfp4:sr:up", weights),
+        weight_grad=(mixed, replace(mixed, from_forward=True)),
+    )
+
+
+def _from_forward(inputs: CodecLike, weights: CodecLike, backward: Operand) -> Matmuls:
+    pair = backward, replace(backward, from_forward=True)
+    return Matmuls(output=(inputs, weights), input_grad=pair, weight_grad=pair)
+
+
 # MX scales are rounded up: the specification's own rule clips a block's largest values, which biases gradients.
 _RECIPES = {
     "bf16": lambda: _by_tensor("bf16", "bf16"),
@@ -110,6 +143,11 @@ _RECIPES = {
     "mxfp4": lambda: _four_bit(codec("mxfp4:pow2up"), "stochastic"),
     "nvfp4": lambda: _four_bit(codec("nvfp4"), "stochastic"),
     "nvfp4_nearest": lambda: _four_bit(codec("nvfp4"), "nearest"),
+    "nvfp4_unbiased": _unbiased_nvfp4,
+    "quartet2": lambda: _from_forward(
+        "nvfp4:four6", "nvfp4:four6", Operand("nvfp4:eden", hadamard=EDEN_RUN, fresh_signs=True)
+    ),
+    "bitnet": lambda: _from_forward("int8@token", Ternary(), Operand(None)),
 }
 
 MatmulsLike = Matmuls | str | Mapping[str, Any]

@@ -180,7 +180,7 @@ class compress_saved(TorchFunctionMode):
         """Give a saved tensor its final form, which saves of the same tensor share."""
         assert isinstance(entry.form, forms.AsIs)
         x = entry.form.tensor
-        is_flat = x.is_contiguous() and (self.codec is None or self.codec.grouping != "channel")
+        is_flat = x.is_contiguous() and (self.codec is None or self.codec.grouping not in ("channel", "token"))
         layout = x.numel() if is_flat else (x.shape, x.stride())
         key = StorageWeakRef(x.untyped_storage()), x.storage_offset(), layout, x.dtype, version_of(x)
         nbytes = min(x.nbytes, x.untyped_storage().nbytes())

@@ -67,6 +67,8 @@ CONTIGUOUS = {
 }
 OTHERS = {
     **{f"{name} packed": packing(name) for name in ("q3.3", "nvfp4", "uint4@64:sr", "dyn8", "smaq:range", "s2fp8")},
+    **{name: round_trip(name) for name in ("nvfp4:four6:sr", "nvfp4:eden", "nvfp4:up", "uint4:mse", "nf4:mse")},
+    "e4m3fnuz packed": packing("e4m3fnuz@token"),
     "ragged and packed": packing("mxfp6:sr", IMAGES, 1),
     "channels last": round_trip("int8@channel:sr", IMAGES.bfloat16(), 1),
     "transposed": round_trip("mxfp4:sr", X.T),

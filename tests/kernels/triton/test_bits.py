@@ -44,6 +44,15 @@ def values(*shape, dtype=torch.float32):
         *("q4.12", "q3.3:sr", "uq32.0:wrap:rna", "q4.4:nosat:floor", "e4m3", "e5m2:nosat:ceil", "bf16:sr", "e5m0"),
         *("e4m3:nosub:sr4", "e8m0:nosub", "int8", "uint5@16:pos", "mxfp4:sr:pow2up", "mxint8:rtz", "nvfp4", "nf4:sr"),
         *("udyn8:sr", "dyn4:ceil", "sign@32", "smaq", "smaq:rne:clip:pos:range", "smaq:sample", "s2fp8:sr"),
+        *(
+            "e4m3fnuz:nosat",
+            "int4@token:full",
+            "ternary@32",
+            "nvfp4:up",
+            "nvfp4:four6:sr",
+            "nvfp4:eden",
+            "uint3@64:mse",
+        ),
         {"kind": "codebook", "values": [1 + i / 4000 for i in range(700)], "scale": None},
     ],
     ids=lambda spec: str(spec)[:30],
@@ -68,6 +77,9 @@ def test_each_form_on_ordinary_and_extreme_values(device, spec):
         ("smaq", (5000,), None),
         ("uint2@channel", (5, 2), 1),
         ("int5:sr", (), None),
+        ("nvfp4:four6", (40, 3, 36), 0),
+        ("nvfp4:eden", (3, 150, 5), 1),  # a short last run, with a short last block
+        ("mxfp4@channel:mse", (2, 3, 700), 1),  # groups of more than one span
     ],
 )
 def test_each_way_of_grouping(device, name, shape, axis):
@@ -96,7 +108,10 @@ def test_an_expanded_tensor_and_one_in_place(device):
         assert_as_portable(device, overwritten, x)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("nvfp4:sr", (48, 320)), ("uint4@6:sr", (2, 15, 8)), ("sign@4", (9, 6))])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("nvfp4:sr", (48, 320)), ("uint4@6:sr", (2, 15, 8)), ("sign@4", (9, 6)), ("nvfp4:four6", (20, 40))],
+)
 def test_square_blocks(device, name, shape):
     codec = Square(qgrad.codec(name))
     for x in (values(*shape), values(*shape).mT):
@@ -117,7 +132,16 @@ def test_hadamard(device, width, axis, shape):
         values(*shape),
         any_floats(20_000, torch.bfloat16)[: torch.Size(shape).numel()].view(shape[::-1]).transpose(0, -1),
     ):
-        assert_as_portable(device, lambda x: [dispatch.hadamard(x, width, axis)], x)
+        assert_as_portable(device, lambda x: [dispatch.hadamard(x, width, axis, key) for key in (0, 2**61 + 5)], x)
+
+
+@pytest.mark.parametrize("name", ["nvfp4:four6", "uint4@channel", "mxfp6:mse", "int8"])
+def test_finding_scales_and_coding_under_them(device, name):
+    def coded(x):
+        scales = qgrad.codec(name).scales_for(x)
+        return scales, *all_of(qgrad.codec(name).with_range(scales))(x * 1.1)
+
+    assert_as_portable(device, coded, values(6, 48))
 
 
 def test_the_meters_statistics(device):

@@ -101,7 +101,7 @@ def test_the_right_kernels_pass(probe, device, monkeypatch):
 def test_the_doctor_names_a_wrong_kernel(triton, device, monkeypatch):
     monkeypatch.setattr(doctor, "CODECS", ("q4.12",))
     monkeypatch.setattr(doctor, "devices", lambda: [device])
-    monkeypatch.setattr(triton, "hadamard", lambda x, width, axis: x.float())
+    monkeypatch.setattr(triton, "hadamard", lambda x, width, axis, key: x.float())
     said = []
     assert not doctor.examine(said.append)
     assert "  triton hadamard: its results differ from the CPU's" in "\n".join(said).splitlines()

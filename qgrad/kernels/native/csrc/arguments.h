@@ -53,6 +53,7 @@ class Arguments {
     require(uint32_t(layout.dtype) <= BFLOAT16, "unknown dtype");
     const int64_t matrix = layout.rows > 1 ? product(1, layout.rows, layout.columns) : 1;
     require(matrix > 0 && work.count % matrix == 0, "the layout does not cover the tensor");
+    require(layout.rows <= 1 || !reads_in_place_, "refining a scale takes no transposed values");
     return values_like(work);
   }
 
@@ -105,12 +106,20 @@ class Arguments {
 
   Job job() {
     Job job = {work()};
-    const Element& element = job.element = checked_element(&job.table);
+    const Element& element = job.element = checked_element(&job.table, &job.trials);
     if (element.scale_rule == UNSCALED) return job;
     job.groups = groups(job.count);
-    job.scratch = buffer<float>(3 * job.groups.count);
-    if (left_ && *values_ == Py_None) next();
-    else job.given = buffer<float>(2 * job.groups.count);
+    job.scratch = buffer<float>(failed_ ? 0 : scratch_floats(element, job.groups));
+    const int rows = choice(4);
+    require(rows != 1, "a table has two rows or three");
+    if (rows) (rows == 2 ? job.given : job.scales) = buffer<float>(rows * job.groups.count);
+    if (element.scale_rounding == EDEN) {
+      const int64_t block = size();
+      require(block > 0 && EDEN_RUN % block == 0 && job.groups.block <= block && (failed_ || group_length(job.groups) == job.groups.block),
+              "EDEN's blocks do not make up a run");
+      job.blocks_per_run = failed_ ? 1 : int(EDEN_RUN / block);
+    }
+    reads_in_place_ = refines_scales(element);
     return job;
   }
 
@@ -179,9 +188,14 @@ class Arguments {
     return failed_ ? 0 : int(value);
   }
 
-  Element checked_element(const float** table) {
+  Element checked_element(const float** table, const float** trials = nullptr) {
     int64_t table_bytes = 0;
     const Element element = record<Element>(table, &table_bytes);
+    require(uint32_t(element.trial_count) <= (trials ? MOST_TRIALS : 0) && 4 * element.trial_count <= table_bytes, "bad trials");
+    require(uint32_t(element.scale_rounding) < (element.scale_rule == TWO_LEVEL ? SCALE_ROUNDINGS : 1), "bad rounding of scales");
+    require(!refines_scales(element) || element.rounding != STOCHASTIC, "a scale is refined for deterministic rounding");
+    require(element.scale_rounding != EDEN || !element.trial_count, "EDEN takes no trials");
+    if (trials && !failed_) *trials = *table, *table += element.trial_count, table_bytes -= 4 * element.trial_count;
     check_rounding(element.rounding, element.random_bits);
     require(uint32_t(element.kind) < KINDS && uint32_t(element.scale_rule) < SCALE_RULES, "unknown element format");
     require(element.bits >= 1 && element.bits <= (element.kind == TABLE ? 16 : 32), "a code has too many bits");
@@ -266,7 +280,7 @@ class Arguments {
 
   PyObject* const* values_;
   Py_ssize_t left_;
-  bool failed_ = false;
+  bool failed_ = false, reads_in_place_ = false;
 };
 
 }  // namespace qgrad

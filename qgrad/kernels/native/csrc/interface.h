@@ -8,8 +8,9 @@ namespace qgrad {
 enum Kind : int32_t { GRID, FLOAT, TABLE, KINDS };
 enum Rounding : int32_t { NEAREST, STOCHASTIC, NEAREST_AWAY, TOWARD_ZERO, FLOOR, CEIL, ROUNDINGS };
 enum Overflow : int32_t { SATURATE, TO_INFINITY, WRAP };
-enum Specials : int32_t { IEEE, NAN_ONLY, NO_SPECIALS };
+enum Specials : int32_t { IEEE, NAN_ONLY, NO_SPECIALS, FNUZ };
 enum ScaleRule : int32_t { UNSCALED, ABSMAX, AFFINE, POW2_FLOOR, POW2_CEIL, TWO_LEVEL, SCALE_RULES };
+enum ScaleRounding : int32_t { SCALE_NEAREST, SCALE_UP, EDEN, SCALE_ROUNDINGS };
 
 enum Dtype : int32_t { FLOAT32, FLOAT16, BFLOAT16 };
 
@@ -23,7 +24,9 @@ struct Element {
   int32_t min_exponent, subnormals;
   Specials specials;
   int32_t zero_code;  // of a tapered table, else -1
-  float low, high, largest, limit, positive_floor, scale_floor;
+  ScaleRounding scale_rounding;
+  int32_t trial_count;  // the trials follow the record, before any table
+  float low, high, largest, limit, positive_floor, scale_floor, scale_top, clip_low, clip_high;
 };
 
 struct Groups {
@@ -56,11 +59,14 @@ struct Job : Work {
   Element element;
   const float* table;  // of a TABLE: its search tree, its values, two arrays of BINADES and two of LINES for tapered.h
   Groups groups;
-  float* scratch;      // three floats a group
+  float* scratch;      // `scratch_floats` of them
   const float* given;  // each group's reach under zero, then over it, if that is not to come from the data
   int64_t start;       // the logical index of the first value, if they are a piece of a tensor
   const float* upcoming;  // a tile that will be needed next, if that is not the source's own
   uint8_t* codes;      // where the packed codes lie, if they do not follow the scales
+  const float* scales;  // a result of find_scales, to be used as it is
+  const float* trials;
+  int blocks_per_run;  // that share EDEN's correction
 };
 
 struct SmaqJob : Work {
@@ -94,6 +100,7 @@ constexpr int SUM_SPAN = 1024;  // see portable/statistics.py
 constexpr int TALLY_SUMS = 7;
 constexpr int HEADER_BYTES = 8;  // of SmaQ and S2FP8
 constexpr int WIDEST_HADAMARD = 1024;
+constexpr int EDEN_RUN = 128, MOST_TRIALS = 64;
 
 // These have internal linkage, so that each instruction set gets its own copy.
 static inline int bytes_of(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
@@ -101,6 +108,20 @@ static inline int64_t packed_bytes(int64_t count, int bits) { return (count * bi
 
 // Each of a table's two arrays is padded, so that whole vectors can be read from any level of it.
 static inline int64_t table_stride(int bits) { return (int64_t(1) << bits) + 32; }
+
+// The values in a whole group: one block, or one in each of a channel's repeats.
+static inline int64_t group_length(const Groups& groups) {
+  return groups.block * (groups.outer * ((groups.length + groups.block - 1) / groups.block) * groups.inner / groups.count);
+}
+
+// Three a group; two more for EDEN's sums; and each trial's error in each span, if a group has several.
+static inline int64_t scratch_floats(const Element& element, const Groups& groups) {
+  if (!element.trial_count) return (element.scale_rounding == EDEN ? 5 : 3) * groups.count;
+  const int64_t spans = (group_length(groups) + SUM_SPAN - 1) / SUM_SPAN;
+  return (3 + (spans > 1 ? element.trial_count * spans : 0)) * groups.count;
+}
+
+static inline bool refines_scales(const Element& element) { return element.trial_count || element.scale_rounding == EDEN; }
 
 struct SmaqSections {
   int64_t further, escapes, end;
@@ -195,6 +216,7 @@ struct Kernels {
   void (*find_clipped)(const Job&, const void* source, uint8_t* mask);
   bool (*encode)(const Job&, const void* source, uint8_t* packed);  // true if some value has no code
   void (*decode)(const Job&, const uint8_t* packed, void* target);
+  void (*find_scales)(const Job&, const void* source, uint8_t* header);  // the packed bytes before the codes
   void (*pack_codes)(const Work&, int bits, const uint32_t* codes, uint8_t* packed);
   void (*unpack_codes)(const Work&, int bits, const uint8_t* packed, uint32_t* codes);
   void (*moments)(const Work&, int64_t rows, bool of_magnitudes, const void* source, double* partial, double* sums);

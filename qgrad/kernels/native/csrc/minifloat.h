@@ -19,7 +19,7 @@ struct Minifloat {
     const uint32_t all_ones = (1u << (element.bits - 1)) - 1;
     top_exponent = all_ones >> element.frac_bits << element.frac_bits;
     const bool has_nan = element.specials == NAN_ONLY || (element.specials == IEEE && element.frac_bits > 0);
-    nan_code = has_nan ? all_ones : 0;
+    nan_code = element.specials == FNUZ ? all_ones + 1 : has_nan ? all_ones : 0;
   }
 
   // The power of two at the foot of the binade that holds `size`; subnormals count to the lowest.
@@ -31,7 +31,8 @@ struct Minifloat {
   static INLINE Floats two_over(Floats binade) { return (Floats)(0x7f800000u - (Words)binade); }
 
   // The usual case, which may take any flow. The general one below has plain flows only.
-  bool is_usual() const { return element.overflow == SATURATE && element.subnormals && element.frac_bits > 0; }
+  bool is_usual() const { return has_usual_magnitudes() && element.specials != FNUZ; }
+  bool has_usual_magnitudes() const { return element.overflow == SATURATE && element.subnormals && element.frac_bits > 0; }
 
   template <Rounding MODE, class AnyFlow> void round(AnyFlow flow, Noise noise) const {
     const Floats lowest = splat(smallest_normal), high = splat(element.high);
@@ -58,8 +59,10 @@ struct Minifloat {
   }
 
   template <Rounding MODE> void round_unusual(Flow flow, Noise noise) const {
-    if (!element.subnormals || element.frac_bits == 0) return round_as<MODE, true>(flow, noise);
-    round_as<MODE, false>(flow, noise);
+    if (has_usual_magnitudes()) round<MODE>(flow, noise);
+    else if (!element.subnormals || element.frac_bits == 0) round_as<MODE, true>(flow, noise);
+    else round_as<MODE, false>(flow, noise);
+    if (element.specials == FNUZ) transform(flow.target, flow.target, flow.count, [](Floats y) INLINE_LAMBDA { return y == 0.0f ? Floats{} : y; });
   }
 
   template <Rounding MODE, bool COARSE> void round_as(Flow flow, Noise noise) const {
@@ -118,13 +121,16 @@ struct Minifloat {
     const Floats lowest = splat(smallest_normal), down = splat(per_steps);
     const int man_bits = element.frac_bits, sign_at = element.bits - 1;
     const int32_t all_ones = (1u << sign_at) - 1;
-    const int32_t infinity = element.specials == IEEE ? top_exponent : -1;
-    const int32_t last_number = element.specials == IEEE ? infinity : all_ones - (element.specials == NAN_ONLY);
+    // The one code that is neither a number nor past the last of them: infinity, of either sign, or fnuz's NaN.
+    const bool is_fnuz = element.specials == FNUZ;
+    const int32_t special = element.specials == IEEE ? top_exponent : is_fnuz ? nan_code : -1, compared = is_fnuz ? -1 : all_ones;
+    const int32_t last_number = element.specials == IEEE ? special : all_ones - (element.specials == NAN_ONLY);
+    const Floats special_value = splat(is_fnuz ? NOT_A_NUMBER : INF);
     flow.run([&](Floats word) INLINE_LAMBDA {
       const Ints code = (Ints)word & all_ones, field = code >> man_bits, exponent = field > 0 ? field - 1 : field;
       const Floats binade = (Floats)((Words)lowest + ((Words)exponent << 23));
       Floats size = to_floats(code - (exponent << man_bits)) * down * binade;
-      size = code == infinity ? splat(INF) : code > last_number ? splat(NOT_A_NUMBER) : size;
+      size = ((Ints)word & compared) == special ? special_value : code > last_number ? splat(NOT_A_NUMBER) : size;
       return (Words)size | ((Words)word >> sign_at << 31);
     });
   }

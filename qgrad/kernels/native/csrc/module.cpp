@@ -92,6 +92,14 @@ PyObject* decode(Arguments arguments) {
   });
 }
 
+PyObject* find_scales(Arguments arguments) {
+  Job job = arguments.job();
+  arguments.require(job.element.scale_rule != UNSCALED, "the format has no scale");
+  const void* source = arguments.values(job);
+  uint8_t* header = arguments.buffer<uint8_t>(arguments.failed() ? 0 : sections_of(job).codes);
+  return run(arguments, [&] { active->find_scales(job, source, header); });
+}
+
 PyObject* pack_codes(Arguments arguments) {
   const Work work = arguments.work();
   const int bits = arguments.bits();
@@ -277,6 +285,7 @@ PyMethodDef methods[] = {
     METHOD(find_clipped),
     METHOD(encode),
     METHOD(decode),
+    METHOD(find_scales),
     METHOD(pack_codes),
     METHOD(unpack_codes),
     METHOD(moments),

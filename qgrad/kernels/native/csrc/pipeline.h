@@ -1,18 +1,11 @@
 // The kernels of element codecs. A tile passes through the stages (scale, round, pack) while it is in the L1
 // cache, so memory is crossed once, and the round trip and the packed form share their arithmetic.
 #pragma once
-#include "grid.h"
-#include "minifloat.h"
+#include "any_format.h"
 #include "scales.h"
 #include "tapered.h"
 
 namespace {
-
-template <class Body> INLINE void with_format(const Job& job, Body body) {
-  if (job.element.kind == GRID) return body(Grid(job));
-  if (job.element.kind == FLOAT) return body(Minifloat(job));
-  body(Table(job));
-}
 
 // What the element format is to round: the tile scaled, and brought within what its group can hold.
 const float* prepare_tile(const Job& job, const Scales& scales, const float* source, int64_t start, int count, float* tile) {
@@ -30,23 +23,6 @@ const float* prepare_tile(const Job& job, const Scales& scales, const float* sou
     return clamp(x, -to_floats(zero), high - to_floats(zero));
   });
   return values;
-}
-
-// Sends a tile through the format, to values or to codes. Returns whether some value had no code.
-template <bool TO_CODES, Rounding MODE, class Format, class AnyFlow> bool convert(const Format& format, AnyFlow flow, Noise noise) {
-  if constexpr (TO_CODES) return format.template encode<MODE>(flow, noise);
-  else return format.template round<MODE>(flow, noise), false;
-}
-
-// The same for any format and options, with the scale in stages of its own.
-template <bool TO_CODES, Rounding MODE, class Format> bool convert_in_stages(const Format& format, Flow flow, Noise noise) {
-  if constexpr (Format::HAS_UNUSUAL_CASES) {
-    if (!format.is_usual()) {
-      format.template round_unusual<MODE>(flow, noise);
-      return TO_CODES && format.to_codes(flow.target, flow.count);
-    }
-  }
-  return convert<TO_CODES, MODE>(format, flow, noise);
 }
 
 // Calls walk(convert), for it to send every tile through `convert`: to values, or to codes in a whole tile's room.
@@ -111,12 +87,7 @@ void round_values(const Job& job, const void* source, void* target) {
 struct Range {
   Floats low, high;
 
-  explicit Range(const Element& element) {
-    const bool is_affine = element.scale_rule == AFFINE;
-    const float slack = element.scale_rule == ABSMAX ? 1.0f + 0x1p-20f : 1.0f;  // see portable/elements/values.py
-    low = splat(is_affine ? -0.5f : element.low * slack);
-    high = splat(is_affine ? element.high + 0.5f : element.high * slack);
-  }
+  explicit Range(const Element& element) : low(splat(element.clip_low)), high(splat(element.clip_high)) {}
 
   static const float* scaled(const Scales& scales, const float* source, int64_t start, int count, float* tile) {
     const float* values = scales.scale_tile(source, start, count, tile);
@@ -179,6 +150,12 @@ void decode(const Job& job, const uint8_t* packed, void* target) {
       scales.unscale_tile(tile, start, count, flow.target);
     });
   });
+}
+
+void find_scales(const Job& job, const void* source, uint8_t* header) {
+  Scales scales(job);
+  scales.derive_all(source, header);
+  scales.store_zero_points();
 }
 
 void pack_codes(const Work& work, int bits, const uint32_t* codes, uint8_t* packed) {

@@ -1,9 +1,9 @@
-// Works out, stores, loads and applies the scales of a tensor's groups. The twin of portable/elements/scales.py.
+// Works out, stores, loads and applies the scales of a tensor's groups.
 #pragma once
 #include "flow.h"
 #include "groups.h"
 #include "packing.h"
-#include "rounding.h"
+#include "refining.h"
 
 namespace {
 
@@ -16,14 +16,23 @@ class Scales {
         shift_(rule_ ? even_block_shift(job.groups) : 0),
         up_(job.scratch),
         down_(up_ + job.groups.count),
-        zero_(down_ + job.groups.count) {}
+        zero_(down_ + job.groups.count),
+        rules_(job.element) {}
 
   // Derives the scales, and writes them into `packed` unless that is null. Those of even blocks wait for
   // `reach_tile`, so that the tensor is read once.
   void derive(const void* source, uint8_t* packed) {
     packed_ = packed;
-    by_tile_ = shift_ && rule_ != TWO_LEVEL && !job_.given;
+    by_tile_ = shift_ && rule_ != TWO_LEVEL && !job_.given && !job_.scales && !job_.element.trial_count;
     if (!rule_ || by_tile_) return;
+    derive_all(source, packed);
+    if (job_.element.scale_rounding == EDEN && !job_.scales) correct(source);
+  }
+
+  // All at once, and without EDEN's correction.
+  void derive_all(const void* source, uint8_t* packed) {
+    packed_ = packed;
+    if (job_.scales) return take_table();
     if (job_.given) {
       const int64_t groups = job_.groups.count;
       each_vector(groups, [&](int64_t at, int lanes) INLINE_LAMBDA {
@@ -38,6 +47,7 @@ class Scales {
       measure<EITHER>(job_, source, up_);
     }
     if (rule_ == TWO_LEVEL) derive_tensor_scale();
+    if (job_.element.trial_count) search_ranges(job_, rules_, source, up_, zero_);
     each_span<TILE>(job_.groups.count, job_.threads, [&](int64_t first, int count) { from_maxima(first, count); });
   }
 
@@ -50,11 +60,11 @@ class Scales {
   }
 
   void load_from(const uint8_t* packed) {
-    if (rule_ == TWO_LEVEL) memcpy(&tensor_scale_, packed, 4);
+    if (rule_ == TWO_LEVEL) memcpy(&rules_.tensor_scale, packed, 4);
     const int bits = job_.element.bits;
     each_span<TILE>(job_.groups.count, job_.threads, [&](int64_t first, int count) {
       unpack(packed + sections_.scales + first / 8 * scale_bits(), count, scale_bits(), (Code*)down_ + first);
-      transform(down_ + first, down_ + first, count, [&](Floats code) INLINE_LAMBDA { return scale_of((Words)code); });
+      transform(down_ + first, down_ + first, count, [&](Floats code) INLINE_LAMBDA { return rules_.down_of((Words)code); });
       if (rule_ == AFFINE) unpack(packed + sections_.zero_points + first / 8 * bits, count, bits, (Code*)zero_ + first);
     });
   }
@@ -113,78 +123,71 @@ class Scales {
   }
 
  private:
-  int scale_bits() const { return rule_ == ABSMAX || rule_ == AFFINE ? 32 : 8; }
+  int scale_bits() const { return rules_.bits(); }
+
+  void set_tensor_scale(float scale) {
+    rules_.set_tensor_scale(scale);
+    if (packed_) memcpy(packed_, &scale, 4);
+  }
 
   void derive_tensor_scale() {
     float most = 0;
     each_span<TILE>(job_.groups.count, 1, [&](int64_t first, int count) {
       most = larger(most, largest_lane(lane_maxima<POSITIVE>(up_ + first, count)));
     });
-    const float least = SMALLEST_NORMAL / larger(job_.element.scale_floor, 0x1p-9f);
-    tensor_scale_ = smaller(larger(most / (448.0f * job_.element.largest), least), 0x1p119f);
-    if (packed_) memcpy(packed_, &tensor_scale_, 4);
+    const Element& element = job_.element;
+    const float least = SMALLEST_NORMAL / larger(element.scale_floor, 0x1p-9f);
+    set_tensor_scale(smaller(larger(most / (element.scale_top * element.largest), least), 0x1p119f));
   }
 
-  static INLINE Floats float_scale(Floats span, Floats quotient) {
-    return span == 0.0f ? Floats{} : clamp(quotient, splat(SMALLEST_NORMAL), splat(LARGEST_FLOAT));
-  }
-
-  // Read as a normal number, a subnormal code is 2^-7 plus half of its value.
-  static INLINE Floats e4m3_value(Words code) {
-    const Floats normal = (Floats)(((code & 127u) + (120u << 3)) << 20);
-    return normal < 0x1p-6f ? (normal - 0x1p-7f) * 2.0f : normal;
-  }
-
-  // Floats from 2^14 on lie 2^-9 apart, so the sum rounds to a subnormal code.
-  static INLINE Words e4m3_code(Floats value) {
-    const Words bits = (Words)value, normal = ((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20) - (120u << 3);
-    return value < 0x1p-6f ? (Words)(value + 0x1p14f) & 15u : normal;
-  }
-
-  // What a stored scale stands for.
-  INLINE Floats scale_of(Words code) const {
-    if (rule_ == ABSMAX || rule_ == AFFINE) return (Floats)code;
-    if (rule_ == TWO_LEVEL) return e4m3_value(code) * tensor_scale_;
-    return code == 0 ? splat(0x1p-127f) : (Floats)(code << 23);
-  }
-
-  // The stored form of the scale, from the largest magnitude or, for AFFINE, the reach on either side of zero.
-  INLINE Words code_of(Floats most, Floats below) const {
-    const Floats largest = splat(job_.element.largest);
-    if (rule_ == ABSMAX) return (Words)float_scale(most, most / largest);
-    if (rule_ == AFFINE) {
-      const Floats span = most + below;
-      return (Words)float_scale(span, span < INF ? span / largest : most / largest + below / largest);
-    }
-    if (rule_ == TWO_LEVEL)
-      return e4m3_code(clamp(most / largest / tensor_scale_, splat(job_.element.scale_floor), splat(448.0f)));
-    Ints exponent = ((Ints)most >> 23) - ((Ints)largest >> 23) + 127;
-    if (rule_ == POW2_CEIL)
-      exponent -= (((Words)most & MANTISSA_BITS) > ((Words)largest & MANTISSA_BITS)) & (most >= SMALLEST_NORMAL);
-    return (Words)(exponent < 0 ? Ints{} : exponent > 254 ? Ints{} + 254 : exponent);
+  // Calls code_of(group, lanes) for these groups, and makes its codes their stored scales.
+  template <class CodeOf> INLINE void store_codes(int64_t first, int count, CodeOf code_of) const {
+    alignas(64) Code codes[TILE];
+    each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA { store(codes + at, (Floats)code_of(first + at, lanes)); });
+    if (packed_) pack(codes, count, scale_bits(), packed_ + sections_.scales + first * (scale_bits() / 8));
   }
 
   // Turns the maxima in up_ and zero_ into factors and zero points.
   void from_maxima(int64_t first, int count) const {
-    alignas(64) Code codes[TILE];
-    each_vector(count, [&](int64_t at, int lanes) INLINE_LAMBDA {
-      const int64_t group = first + at;
-      Floats zero = rule_ != AFFINE ? Floats{} : load(zero_ + group, lanes);
-      const Words code = code_of(load(up_ + group, lanes), zero);
-      const Floats down = scale_of(code), divisor = scale_bits() == 32 ? at_least(down, splat(SMALLEST_NORMAL)) : down;
-      // Not 1 / down for E8M0: where subnormals are flushed, that is infinite for a block of zeros.
-      const Floats up = rule_ == TWO_LEVEL    ? 1.0f / tensor_scale_ / at_least(e4m3_value(code), splat(0x1p-9f))
-                        : scale_bits() == 32 ? 1.0f / divisor
-                                             : scale_of(254u - code);
-      store(up_ + group, up, lanes);
-      store(down_ + group, down, lanes);
-      store(codes + at, (Floats)code);
-      if (rule_ == AFFINE) {
-        zero = at_most(round_even(zero / divisor), splat(job_.element.high));
-        store(zero_ + group, (Floats)to_ints(zero > 0.0f ? zero : Floats{}), lanes);
-      }
+    const bool is_eden = job_.element.scale_rounding == EDEN;
+    store_codes(first, count, [is_eden, rules = rules_, up = up_, down = down_, zero = zero_](int64_t group, int lanes) INLINE_LAMBDA {
+      const Floats below = rules.rule != AFFINE ? Floats{} : load(zero + group, lanes);
+      const Words code = rules.code_of(load(up + group, lanes), below);
+      store(up + group, rules.up_of(code), lanes);
+      store(down + group, rules.down_of(code), lanes);
+      if (rules.rule == AFFINE) store(zero + group, (Floats)to_ints(rules.zero_point_of(code, below)), lanes);
+      if (is_eden) store(zero + group, (Floats)code, lanes);
+      return code;
     });
-    if (packed_) pack(codes, count, scale_bits(), packed_ + sections_.scales + first * (scale_bits() / 8));
+  }
+
+  void take_table() {
+    const int64_t groups = job_.groups.count;
+    if (rule_ == TWO_LEVEL) set_tensor_scale(job_.scales[2 * groups]);
+    each_span<TILE>(groups, job_.threads, [&](int64_t first, int count) {
+      store_codes(first, count, [&](int64_t group, int lanes) INLINE_LAMBDA {
+        const Floats stored = load(job_.scales + group, lanes);
+        const Words code = scale_bits() == 32 ? (Words)stored : (Words)to_ints(stored);
+        store(up_ + group, rules_.up_of(code), lanes);
+        store(down_ + group, rules_.down_of(code), lanes);
+        store(zero_ + group, (Floats)to_ints(load(job_.scales + groups + group, lanes)), lanes);
+        return code;
+      });
+    });
+  }
+
+  // EDEN: values are still scaled up as before, and scaled back by what is stored now.
+  void correct(const void* source) const {
+    const float* ratios = eden_ratios(job_, source, up_, zero_);
+    each_span<TILE>(job_.groups.count, job_.threads, [&](int64_t first, int count) {
+      Noise noise(job_.key, first, 23);
+      store_codes(first, count, [&](int64_t group, int lanes) INLINE_LAMBDA {
+        const Floats wanted = at_most(e4m3_value((Words)load(zero_ + group, lanes)) * load(ratios + group, lanes), splat(448.0f));
+        const Floats e4m3 = round_to_e4m3(wanted, [&](Floats rest) INLINE_LAMBDA { return rest >= noise.next(); });
+        store(down_ + group, e4m3 * rules_.tensor_scale, lanes);
+        return e4m3_code(e4m3);
+      });
+    });
   }
 
   // target[i] = function(source[i], the entry of `per_group` for value start + i). Entries pass as bits.
@@ -213,8 +216,8 @@ class Scales {
   const ScaleRule rule_;
   const Sections sections_;
   const int shift_;
-  float *const up_, *const down_, *const zero_;  // zero_ ends up holding int32s
-  float tensor_scale_ = 1;
+  float *const up_, *const down_, *const zero_;  // zero_ ends up holding int32s: zero points, or under EDEN the first codes
+  ScaleRules rules_;
   uint8_t* packed_ = nullptr;
   bool by_tile_ = false;
 };

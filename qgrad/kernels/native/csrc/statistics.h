@@ -9,7 +9,7 @@ typedef double Doubles __attribute__((vector_size(4 * LANES)));
 typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 
 // Adds the upper half of `terms` to the lower until one is left. Missing terms are zeros.
-double fold(double* terms, int64_t count) {
+template <class T> T fold(T* terms, int64_t count) {
   int64_t half = 1;
   while (2 * half < count) half *= 2;
   for (; count > 1; count = half, half /= 2)
@@ -17,7 +17,7 @@ double fold(double* terms, int64_t count) {
   return terms[0];
 }
 
-double ordered_sum(double* terms, int64_t count) {
+template <class T> T ordered_sum(T* terms, int64_t count) {
   for (; count > 1; count = ceil_div(count, SUM_SPAN))
     for (int64_t span = 0; span * SUM_SPAN < count; ++span)
       terms[span] = fold(terms + span * SUM_SPAN, smaller<int64_t>(SUM_SPAN, count - span * SUM_SPAN));

@@ -37,7 +37,7 @@ def round_float(x: Tensor, element: Float, noise: Noise) -> Tensor:
     y = whole / steps * binade
     if element.overflow != "saturate":
         y = torch.where(y > element.high, math.inf if element.specials == "ieee" else math.nan, y)
-    return y.copysign(x)
+    return torch.where(y == 0, 0.0, y.copysign(x)) if element.specials == "fnuz" else y.copysign(x)
 
 
 def _special_codes(element: Float) -> tuple[int, int]:
@@ -48,14 +48,13 @@ def _special_codes(element: Float) -> tuple[int, int]:
 
 def float_codes(y: Tensor, element: Float) -> tuple[Tensor, Tensor]:
     """The codes of rounded values, and which values have none."""
-    infinity, all_ones = _special_codes(element)
-    has_nan = element.specials == "nan" or (element.specials == "ieee" and element.man_bits > 0)
+    infinity, _ = _special_codes(element)
     size = torch.where(y.isfinite(), y.abs(), 0.0)
     exponent = _binade(size, element)
     mantissa = (size / power_of_two(exponent, y.dtype) * 2.0**element.man_bits).long()
     codes = torch.where(y.isinf(), infinity, ((exponent.long() - element.min_exponent) << element.man_bits) + mantissa)
     codes = codes | (y.signbit().long() << (element.bits - 1))
-    return torch.where(y.isnan(), all_ones if has_nan else 0, codes), y.isnan() & (not has_nan)
+    return torch.where(y.isnan(), element.nan_code, codes), y.isnan() & (not element.nan_code)
 
 
 def float_values(codes: Tensor, element: Float, dtype: torch.dtype) -> Tensor:
@@ -69,4 +68,6 @@ def float_values(codes: Tensor, element: Float, dtype: torch.dtype) -> Tensor:
         size = torch.where(unsigned > infinity, math.nan, torch.where(unsigned == infinity, math.inf, size))
     elif element.specials == "nan":
         size = torch.where(unsigned == all_ones, math.nan, size)
+    elif element.specials == "fnuz":
+        size = torch.where(codes == element.nan_code, math.nan, size)
     return torch.where(codes > all_ones, -size, size)

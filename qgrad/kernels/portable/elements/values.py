@@ -9,9 +9,11 @@ from torch import Tensor
 
 from qgrad.kernels.formats import Element, Float, Grid, Table
 from qgrad.kernels.layout import Grouping, Groups, from_squares, groups_in, laid_out_like, to_squares
+from qgrad.kernels.portable.elements.any_format import round_element, within_reach
 from qgrad.kernels.portable.elements.grid import grid_codes, grid_values, round_grid
 from qgrad.kernels.portable.elements.minifloat import float_codes, float_values, round_float
-from qgrad.kernels.portable.elements.scales import Scales, derive_scales
+from qgrad.kernels.portable.elements.refining import derive_scales
+from qgrad.kernels.portable.elements.scales import Scales
 from qgrad.kernels.portable.elements.table import table_codes, table_values
 from qgrad.kernels.portable.packing import codes_between, pack_codes, pack_floats, unpack_codes, unpack_floats
 from qgrad.kernels.portable.pieces import joined, piece_length, pieces, spans
@@ -33,10 +35,12 @@ def _working_dtype(dtype: torch.dtype, element: Element) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 or element.needs_float64 else torch.float32
 
 
-def _of_values(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> _Factors | None:
+def _of_values(
+    x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None, key: int | Tensor | None = None
+) -> _Factors | None:
     if grouping is None or (groups := groups_in(x.shape, grouping)) is None:
         return None
-    scales = derive_scales(x, element, grouping, given, _working_dtype(x.dtype, element))
+    scales = derive_scales(x, element, key, grouping, given, _working_dtype(x.dtype, element))
     return _Factors(*scales.factors(element), scales.zero_points).map(lambda each: groups.spread(each, x.shape))
 
 
@@ -46,13 +50,18 @@ def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Ten
     return None if factors is None else factors.down
 
 
+def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+    """The table of the scales."""
+    if grouping.square:
+        x, grouping = to_squares(x.detach(), int(grouping.scale))
+    return derive_scales(x, element, None, grouping, given, _working_dtype(x.dtype, element)).table()
+
+
 def _of_piece(scales: Scales | None, element: Element, groups: Groups | None, start: int, stop: int) -> _Factors | None:
     if scales is None or groups is None:
         return None
     if groups.total > 1:
-        numbers = groups.number_of(torch.arange(start, stop, device=scales.stored.device))
-        zero_points = None if scales.zero_points is None else scales.zero_points.index_select(0, numbers)
-        scales = Scales(scales.stored.index_select(0, numbers), zero_points, scales.tensor_scale)
+        scales = scales.of_groups(groups.number_of(torch.arange(start, stop, device=scales.stored.device)))
     return _Factors(*scales.factors(element), scales.zero_points)
 
 
@@ -69,13 +78,7 @@ def _scale(x: Tensor, element: Element, factors: _Factors | None) -> Tensor:
 
 
 def _prepare(x: Tensor, element: Element, factors: _Factors | None) -> Tensor:
-    """What the element format is to round: `x` scaled, and brought within what its group can hold."""
-    scaled = _scale(x, element, factors)
-    if element.positive_floor:
-        scaled = torch.where(x > 0, scaled.clamp(min=element.positive_floor), scaled)
-    if factors is not None and factors.zero is not None:
-        scaled = torch.minimum(torch.maximum(scaled, -factors.zero), element.high - factors.zero)
-    return scaled
+    return within_reach(x, _scale(x, element, factors), element, None if factors is None else factors.zero)
 
 
 def kept_positive(y: Tensor, element: Element) -> Tensor:
@@ -88,25 +91,14 @@ def _unscale(y: Tensor, element: Element, factors: _Factors | None) -> Tensor:
 
 
 def _rounded(x: Tensor, element: Element, key: int | Tensor, factors: _Factors | None) -> Tensor:
-    scaled, noise = _prepare(x, element, factors), Noise(key)
-    if isinstance(element, Grid):
-        y = round_grid(scaled, element, noise)
-    elif isinstance(element, Float):
-        y = round_float(scaled, element, noise)
-    else:
-        assert isinstance(element, Table)
-        y = table_values(table_codes(scaled, element, noise), element, scaled.dtype)
-        y = torch.where(scaled.isnan(), scaled, y)
-    return _unscale(y, element, factors)
+    return _unscale(round_element(_prepare(x, element, factors), element, Noise(key)), element, factors)
 
 
 def _clipped(x: Tensor, element: Element, factors: _Factors | None) -> Tensor:
-    scaled = _scale(x, element, factors)
-    # A value that set its own scale is in range, whichever way the scale and the zero point were rounded.
+    scaled, (low, high) = _scale(x, element, factors), element.clip_limits
     if factors is not None and factors.zero is not None:
-        return (scaled + factors.zero < -0.5) | (scaled + factors.zero > element.high + 0.5)
-    slack = 1 + 2.0**-20 if element.scale_rule == "absmax" else 1.0
-    return (scaled < element.low * slack) | (scaled > element.high * slack)
+        scaled = scaled + factors.zero
+    return (scaled < low) | (scaled > high)
 
 
 def by_blocks(function: Callable[[Tensor, Grouping | None], Tensor], x: Tensor, grouping: Grouping | None) -> Tensor:
@@ -120,7 +112,7 @@ def round_values(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> Tensor:
     """The round trip."""
-    y = by_blocks(lambda x, grouping: _rounded(x, element, key, _of_values(x, element, grouping, given)), x, grouping)
+    y = by_blocks(lambda x, by: _rounded(x, element, key, _of_values(x, element, by, given, key)), x, grouping)
     return laid_out_like(y, x)
 
 
@@ -167,7 +159,7 @@ def encode(
     if not x.numel():
         return x.new_empty(0, dtype=torch.uint8), False
     if grouping is not None:
-        scales = derive_scales(x, element, grouping, given, _working_dtype(x.dtype, element))
+        scales = derive_scales(x, element, key, grouping, given, _working_dtype(x.dtype, element))
 
     def sections() -> Iterator[Tensor]:
         if scales is not None:
@@ -186,17 +178,26 @@ def encode(
     return data, torch.stack(losses).any()
 
 
+def _read_header(data: Tensor, element: Element, groups: int) -> Scales:
+    sizes = element.section_bytes(1, groups)[:3]
+    tensor_scale, stored, zero_points = data[: sum(sizes)].split(sizes)
+    return Scales(
+        unpack_floats(stored) if element.scale_bits == 32 else stored.int(),
+        unpack_codes(zero_points, element.bits, groups) if element.scale_rule == "affine" else None,
+        unpack_floats(tensor_scale) if element.scale_rule == "two_level" else None,
+    )
+
+
+def read_scale_table(data: Tensor, element: Element, groups: int) -> Tensor:
+    """The table of the scales that packed bytes begin with."""
+    return _read_header(data, element, groups).table()
+
+
 def _read_scales(data: Tensor, element: Element, groups: Groups | None, count: int) -> tuple[Scales | None, Tensor]:
     """The scales in packed bytes, and the bytes of the codes."""
     if groups is None:
         return None, data
-    tensor_scale, stored, zero_points, codes = data.split(element.section_bytes(count, groups.total))
-    scales = Scales(
-        unpack_floats(stored) if element.scale_bits == 32 else stored.int(),
-        unpack_codes(zero_points, element.bits, groups.total) if element.scale_rule == "affine" else None,
-        unpack_floats(tensor_scale) if element.scale_rule == "two_level" else None,
-    )
-    return scales, codes
+    return _read_header(data, element, groups.total), data[sum(element.section_bytes(count, groups.total)[:3]) :]
 
 
 def decode(

@@ -124,12 +124,25 @@ def round_table(x: tl.tensor, threshold: tl.tensor, record: tl.tensor, FORM: tl.
 
 
 @device_function
+def rounded(x: tl.tensor, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The format's values, before any scale, under a deterministic rounding mode."""
+    if FORM.kind == "grid":
+        return round_grid(x, x, record, FORM)
+    elif FORM.kind == "float":
+        return with_sign_of(round_float(x, x, record, FORM), x)
+    else:
+        return round_table(x, x, record, FORM)[1]
+
+
+@device_function
 def round_trip(x: tl.tensor, threshold: tl.tensor, down: tl.tensor, record: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """The decoded values of `x`, which is scaled already."""
     if FORM.kind == "grid":
         return scaled_back(round_grid(x, threshold, record, FORM), down, record, FORM)
     elif FORM.kind == "float":
         y = round_float(x, threshold, record, FORM)
+        if FORM.unsigned_zero:
+            x = tl.where(y == 0, 0.0, x)
         if FORM.rule != "none":
             y = at_most(y * down, number(record, "limit"))
         if FORM.raises_least:
@@ -148,6 +161,8 @@ def codes_of(x: tl.tensor, threshold: tl.tensor, record: tl.tensor, FORM: tl.con
         return tl.where(steps >= 2.0**31, steps - 2.0**32, steps).to(tl.int32), ~is_finite(y)
     elif FORM.kind == "float":
         y, nan_code = round_float(x, threshold, record, FORM), integer(record, "nan_code")
+        if FORM.unsigned_zero:
+            x = tl.where(y == 0, 0.0, x)
         size = tl.where(is_finite(y), y, 0.0)
         binade = _binade(size, record)
         exponent = (words(binade) - words(number(record, "lowest"))) >> 23
@@ -184,6 +199,8 @@ def values_of(codes: tl.tensor, zero: tl.tensor, record: tl.tensor, FORM: tl.con
         signed = (codes << spare >> spare).to(tl.float32)
         whole = tl.where(number(record, "first_code") < 0, signed, codes.to(tl.uint32).to(tl.float32))
         return whole * number(record, "step")
+    elif FORM.unsigned_zero:
+        return tl.where(codes == integer(record, "nan_code"), float("nan"), float_values(codes, record))
     elif FORM.kind == "float":
         return float_values(codes, record)
     else:

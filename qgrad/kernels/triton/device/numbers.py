@@ -67,6 +67,14 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def fold(terms: tl.tensor, HALVINGS: tl.constexpr) -> tl.tensor:
+    """Each row's sum, upper half onto lower. A sum of two terms is the same in any order."""
+    for done in tl.static_range(HALVINGS):
+        terms = tl.sum(tl.reshape(terms, (terms.shape[0], 2, 1 << (HALVINGS - 1 - done))), 1)
+    return tl.reshape(terms, (terms.shape[0],))
+
+
+@device_function
 def round_even(size: tl.tensor) -> tl.tensor:
     """Of a magnitude. From some power of two on every float is whole, so the sum rounds for us."""
     WHOLE: tl.constexpr = 2.0**52 if size.dtype == tl.float64 else 2.0**23

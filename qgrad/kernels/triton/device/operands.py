@@ -93,7 +93,7 @@ def write(piece: tl.tuple, x: tl.tensor, record: tl.tensor, HELD: tl.constexpr, 
     if HELD.kind != "none":
         x = tl.reshape(tl.where(piece[3], x, 0.0), HELD.shape)
         index = tl.reshape(piece[2].to(tl.uint32) + tl.arange(0, HELD.length).to(tl.uint32), HELD.shape)
-        scale = scales.own_scale(x, record, HELD, HELD.rule)
+        scale = scales.own_scale(x, record, HELD, HELD)
         ready = scales.prepared(x, scales.scaled_up(x, scale, HELD), scale, record, HELD)
         threshold = thresholds(_word(piece, _KEY, HELD), index, record, HELD.rounding)
         y = tl.reshape(formats.round_trip(ready, threshold, scale[2], record, HELD), (HELD.length,))

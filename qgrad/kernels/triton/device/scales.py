@@ -35,17 +35,26 @@ def _e8m0(code: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _e4m3(code: tl.tensor) -> tl.tensor:
+def e4m3_value(code: tl.tensor) -> tl.tensor:
+    """What the code of a block scale stands for."""
     normal = floats(((code & 127) + (120 << 3)) << 20)
     return tl.where(normal < 2.0**-6, (normal - 2.0**-7) * 2.0, normal)  # a subnormal code reads as 2^-7 plus its half
 
 
 @device_function
-def _nearest_e4m3(wanted: tl.tensor) -> tl.tuple:
+def nearest_e4m3(wanted: tl.tensor) -> tl.tuple:
     """The value and its code. Floats lie one e4m3 step apart from the addend on, so the sum rounds for us."""
     addend = floats(tl.maximum(words(wanted) & 0x7F800000, 121 << 23) + (20 << 23))
     total = wanted + addend
     return total - addend, (words(total) & 31) + (words(addend) >> 20) - (141 << 3)
+
+
+@device_function
+def e4m3_steps(value: tl.tensor) -> tl.tuple:
+    """The distance between the e4m3s around `value`, how many whole ones it holds, and the share of one more."""
+    step = floats(tl.maximum(words(value) & 0x7F800000, 121 << 23) - (3 << 23))
+    steps = value * floats(0x7F000000 - words(step))
+    return step, tl.floor(steps), steps - tl.floor(steps)
 
 
 @device_function
@@ -54,7 +63,7 @@ def down_of(stored: tl.tensor, tensor_scale: tl.tensor, RULE: tl.constexpr) -> t
     if RULE == "absmax" or RULE == "affine":
         return floats(stored)
     elif RULE == "two_level":
-        return tensor_scale * _e4m3(stored)
+        return tensor_scale * e4m3_value(stored)
     else:
         return _e8m0(stored)
 
@@ -70,9 +79,11 @@ def tensor_scale_of(top: tl.tensor, record: tl.tensor, RULE: tl.constexpr) -> tl
 
 
 @device_function
-def _derive(
-    below: tl.tensor, above: tl.tensor, tensor_scale: tl.tensor, record: tl.tensor, RULE: tl.constexpr
+def derive(
+    below: tl.tensor, above: tl.tensor, tensor_scale: tl.tensor, record: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
+    """The scales of groups with these ranges."""
+    RULE: tl.constexpr = FORM.rule
     largest, one = number(record, "largest"), tl.full((), 1.0, tl.float32)
     span = above + below if RULE == "affine" else tl.maximum(above, below)
     zero = span  # of use only if affine
@@ -87,8 +98,11 @@ def _derive(
         if RULE == "affine":
             zero = at_most(round_even(tl.div_rn(below, divisor)), number(record, "high"))
     elif RULE == "two_level":
-        wanted = tl.div_rn(tl.div_rn(span, largest), tensor_scale)
-        e4m3, stored = _nearest_e4m3(clamp(wanted, number(record, "scale_floor"), 448.0))
+        wanted = clamp(tl.div_rn(tl.div_rn(span, largest), tensor_scale), number(record, "scale_floor"), 448.0)
+        if FORM.rounds_scale_up:
+            step, whole, rest = e4m3_steps(wanted)
+            wanted = tl.where(rest > 0, whole + 1.0, whole) * step
+        e4m3, stored = nearest_e4m3(wanted)
         up = tl.div_rn(tl.div_rn(one, tensor_scale), at_least(e4m3, 2.0**-9))
     else:
         exponent = (words(span) >> 23) - (words(largest) >> 23) + 127
@@ -100,37 +114,68 @@ def _derive(
 
 
 @device_function
+def _from_stored(entry: tl.tensor, zero: tl.tensor, tensor_scale: tl.tensor, RULE: tl.constexpr) -> tl.tuple:
+    """The scale for an entry of `find_scales`."""
+    one = tl.full((), 1.0, tl.float32)
+    if RULE == "absmax" or RULE == "affine":
+        stored, up = words(entry), tl.div_rn(one, at_least(entry, 2.0**-126))
+    elif RULE == "two_level":
+        stored = entry.to(tl.int32)
+        up = tl.div_rn(tl.div_rn(one, tensor_scale), at_least(e4m3_value(stored), 2.0**-9))
+    else:
+        stored = entry.to(tl.int32)
+        up = _e8m0(254 - stored)
+    return stored, up, down_of(stored, tensor_scale, RULE), zero
+
+
+@device_function
 def scale_of(
     x: tl.tensor,
     at: tl.tuple,
     ranges: tl.tensor,
+    stored: tl.tensor,
     second_row: tl.tensor,
-    tensor_scale: tl.tensor,
+    top: tl.tensor,
     record: tl.tensor,
     walk: tl.tuple,
     TILE: tl.constexpr,
-    RULE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    """The scale of each group in the tile: from the tile itself, or from the two rows of `ranges`."""
-    if RULE == "none":
-        return x, x, x, x  # of no use
+    """The scale of each group in the tile, and the tensor's.
+
+    They come from the tile itself, from the two rows of `ranges`, or from the table of scales in `stored`. With both,
+    `stored` has the corrected codes to scale back by.
+    """
+    if FORM.rule == "none":
+        return (x, x, x, x), x  # of no use
+    elif TILE.holds_groups:
+        tensor_scale = tensor_scale_of(top, record, FORM.rule)
+        below, above = tile_range(x, TILE, FORM.rule == "affine")
+        return derive(below, above, tensor_scale, record, FORM), tensor_scale
     else:
-        if TILE.holds_groups:
-            below, above = tile_range(x, TILE, RULE == "affine")
+        group, exists = place(at, walk.group, 1), within_sizes(at, walk, 1, True)
+        if ranges is None:
+            tensor_scale = tl.load(stored + second_row + second_row)
+            entry, zero = tl.load(stored + group, exists, 0.0), tl.load(stored + second_row + group, exists, 0.0)
+            scale = _from_stored(entry, zero, tensor_scale, FORM.rule)
         else:
-            pointers, exists = ranges + place(at, walk.group, 1), within_sizes(at, walk, 1, True)
-            below, above = tl.load(pointers, exists, 0.0), tl.load(pointers + second_row, exists, 0.0)
-        return _derive(below, above, tensor_scale, record, RULE)
+            tensor_scale = tensor_scale_of(top, record, FORM.rule)
+            below, above = tl.load(ranges + group, exists, 0.0), tl.load(ranges + second_row + group, exists, 0.0)
+            scale = derive(below, above, tensor_scale, record, FORM)
+            if stored is not None:
+                code = tl.load(stored + group, exists, 0).to(tl.int32)
+                scale = code, scale[1], down_of(code, tensor_scale, FORM.rule), scale[3]
+        return scale, tensor_scale
 
 
 @device_function
-def own_scale(x: tl.tensor, record: tl.tensor, TILE: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
+def own_scale(x: tl.tensor, record: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """The scale of each group that a tile holds, under a rule without a tensor scale."""
-    if RULE == "none":
+    if FORM.rule == "none":
         return x, x, x, x  # of no use
     else:
-        below, above = tile_range(x, TILE, RULE == "affine")
-        return _derive(below, above, number(record, "largest"), record, RULE)
+        below, above = tile_range(x, TILE, FORM.rule == "affine")
+        return derive(below, above, number(record, "largest"), record, FORM)
 
 
 @device_function
