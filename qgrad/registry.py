@@ -29,6 +29,10 @@ name_checks: dict[str, Callable[[str], str | None]] = {}
 """For a group whose names are read by a grammar: what is to be said against a name that was just registered."""
 
 
+class Section:
+    """The base of a dataclass whose fields are nested settings, as in `model.lora.rank`, when it is a default."""
+
+
 def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
     """Decorate a function or class to make it the choice `group=name`; its arguments become settings.
 

@@ -53,6 +53,11 @@ ADDED_KEYS = (
     AddedKey("", "planned_for", []),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
+    AddedKey("data", "name", None, kind="text"),
+    AddedKey("data", "subset", None, kind="text"),
+    AddedKey("data", "field", "text", kind="text"),
+    AddedKey("data", "separator", "\n\n", kind="text"),
+    AddedKey("data", "split", "auto", kind="text"),
 )
 
 

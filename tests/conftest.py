@@ -50,6 +50,7 @@ def sealed_wandb(tmp_path_factory):
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("QGRAD_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -15,6 +15,7 @@ from qgrad.config.interpolations import check_interpolations
 from qgrad.config.schema import GROUPS, SECTIONS
 from qgrad.errors import SettingError, choices, within
 from qgrad.run_format import with_defaults
+from qgrad.tasks.models.causal_lm import hf_lm
 from qgrad.training.methods import Evaluation
 
 ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", "planned_for", *GROUPS, *SECTIONS)
@@ -68,6 +69,7 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
         if key not in plain:
             raise SettingError(f"The config needs '{key}'.")
     _order_rules(plain["policy"], given)
+    _spare_adapters(plain)
     _clear_unused_quantizer(plain, given)
     _warn_of_idle_keys(plain, given)
     return plain
@@ -127,9 +129,32 @@ def _order_rules(policy: dict[str, Any], given: list[tuple[str, Any]]) -> None:
         for name, rule in rules.items()
     }
     for name, keys in touched.items():
-        if name in rules and keys & {"match", "types", "index"} and "optional" not in keys:
+        if name in rules and keys & {"match", "types", "index", "part"} and "optional" not in keys:
             rules[name].pop("optional", None)  # its selection is the user's now, so it must find something
     policy["rules"] = {name: rules[name] for name in sorted(rules, key=rank.__getitem__)}
+
+
+def is_hf_lm(config: Mapping[str, Any]) -> bool:
+    """Whether the model is the built-in `hf_lm`, and not a user's own of that name."""
+    return _child(config, "model").get("kind") == "hf_lm" and registry.lookup("model", "hf_lm") is hf_lm
+
+
+def has_adapters(config: Mapping[str, Any]) -> bool:
+    """Whether `model.lora` gives the model any."""
+    return is_hf_lm(config) and _child(config["model"], "lora").get("rank") is not None
+
+
+def _spare_adapters(plain: dict[str, Any]) -> None:
+    """A rule that keeps LoRA's adapters in float goes before all rules but those that name them."""
+    rules = plain["policy"].get("rules") or {}
+    if not has_adapters(plain) or not isinstance(rules, dict):
+        return
+    named = {
+        name: rule
+        for name, rule in rules.items()
+        if isinstance(rule, dict) and (rule.get("part") == "adapters" or "lora_" in str(rule.get("match")))
+    }
+    plain["policy"]["rules"] = named | {"float_adapters": {"part": "adapters", "optional": True}} | rules
 
 
 def _child(node: Any, key: str) -> dict[str, Any]:

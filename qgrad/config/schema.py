@@ -57,7 +57,10 @@ def schema_of(constructor: Callable[..., Any], supplied: tuple[str, ...] = (), k
     hints = hints | {setting.name: setting.annotation for setting in common}
     for setting in (*registry.settings_of(constructor, supplied), *common):
         default = MISSING if setting.default is setting.empty else setting.default
-        if _is_plain(default):  # a default that YAML cannot hold stays with the constructor
+        if isinstance(default, registry.Section):
+            nested = schema_of(type(default))
+            fields.append((setting.name, nested, dataclasses.field(default_factory=nested)))
+        elif _is_plain(default):  # a default that YAML cannot hold stays with the constructor
             annotation = Any if default is None and hints.get(setting.name) in _SCALARS else hints.get(setting.name)
             fields.append((setting.name, _config_type(annotation), _field(default)))
     return dataclasses.make_dataclass(f"{kind or constructor.__name__}_config", fields)

@@ -1,4 +1,4 @@
-"""Imports what the optional extra `text` installs."""
+"""Imports what the optional extras install."""
 
 import importlib
 from typing import Any
@@ -7,11 +7,16 @@ from qgrad.errors import SettingError
 
 
 def text_extra(module: str) -> Any:
+    """A module of the extra `text`."""
+    return from_extra(module, "text")
+
+
+def from_extra(module: str, extra: str) -> Any:
     """The module, or an error that says how to get it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise SettingError(
-            f"This needs the package {error.name or module}. Install the extra `text`: in qgrad's folder, "
-            'pip install ".[text]".'
+            f"This needs the package {error.name or module}. Install the extra `{extra}`: in qgrad's folder, "
+            f'pip install ".[{extra}]".'
         ) from None

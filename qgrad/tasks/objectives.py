@@ -94,6 +94,13 @@ class LanguageModelling(Classification):
         return scores | {"perplexity": perplexity, "bits_per_token": scores["loss"] / math.log(2)}
 
 
+class TokenModelling(LanguageModelling):
+    """`LanguageModelling` over a tokenizer's many tokens, whose probabilities are too small for 16 bits."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(_widened(outputs), targets)
+
+
 class BinaryClassification(Classification):
     """Classification into two classes, which also scores the `f1` of class 1 and `matthews` correlation."""
 

@@ -1,6 +1,5 @@
 """Builds a job from a resolved config, through the registry's real constructors."""
 
-import copy
 import functools
 import inspect
 import warnings
@@ -18,8 +17,9 @@ from qgrad.config.building.planned import check_planned_for, layers_in
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
 from qgrad.config.building.tasks import build_model
+from qgrad.config.building.trial import trial_of
 from qgrad.config.building.updates import OptimizerMaker
-from qgrad.config.resolve import build_choice, check_keys
+from qgrad.config.resolve import build_choice, check_keys, is_hf_lm
 from qgrad.errors import SettingError, check_whole, within
 from qgrad.export.integers import export_integers
 from qgrad.export.stored_weights import storages
@@ -72,7 +72,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
             "This method does not train, so updates, buffers, saved, exchange, policy.loss and trainer.average_from "
             "would do nothing. To code the weights, use the policy, as in policy=weights_only."
         )
-    if method.trains and config["data"].get("kind") == "arrays" and config["data"].get("split") == "none":
+    if method.trains and config["data"].get("kind") in ("arrays", "text") and config["data"].get("split") == "none":
         raise SettingError("data.split=none would score the rows that it trains on. It is for method=eval.")
     if not trains_quantized and codes_training:
         raise SettingError(
@@ -97,7 +97,10 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         remark = ", which are from before that run quantized them" if start.file.path.name == IN_FLOAT else ""
         ranks.say(f"Starting from the weights in {start.file.path}{remark}.")
         precision = precision.without_replacing() if start.is_replaced else precision
-    sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)
+    trial = trial_of(
+        model, shares=is_hf_lm(config) and not precision.policy.replace, writes=make_optimizer.rounds_weights
+    )
+    sites, optimizer = _rehearse(trial, precision, make_optimizer, settings, data, shows_a_pass)
     has_rates = any(group.get("lr") is not None for group in (config["updates"].get("groups") or {}).values())
     usual = optimizer.defaults if has_rates else optimizer.param_groups[0]
     lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
@@ -136,18 +139,18 @@ def _build_exchange(node: Config, slots: Slots) -> Exchange:
 
 
 def _rehearse(
-    model: nn.Module,
+    trial: nn.Module,
     precision: Precision,
     make_optimizer: OptimizerMaker,
     settings: TrainerSettings,
     data: Data,
     shows_a_pass: bool,
 ) -> tuple[str, Optimizer]:
-    """Try every policy and the optimizer on a copy. Returns the table of sites, and that optimizer."""
+    """Try every policy and the optimizer on a stand-in. Returns the table of sites, and that optimizer."""
     with torch.random.fork_rng(devices=[]):
         with within("policy"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fold_bn removed")  # the real model may be trained by then
-            trial = quantize_model(copy.deepcopy(model), precision.policy)
+            quantize_model(trial, precision.policy)
         remark = _try_a_pass(trial, data, shows_a_pass)
         optimizer = make_optimizer(trial)
         sites = describe_sites(trial, optimizer, precision) + remark

@@ -113,7 +113,7 @@ def _build_policy(setting: str, node: Config, slots: Slots) -> Policy:
 
 def _build_rule(setting: str, node: Config, slots: Slots) -> Rule:
     check_keys(node, _RULE_KEYS, setting)
-    selectors = [key for key in ("match", "types", "index") if key in node]
+    selectors = [key for key in ("match", "types", "index", "part") if key in node]
     if selectors and all(node[key] is None for key in selectors):
         raise SettingError(f"{setting}.{selectors[0]} is empty. To select every layer, write match='*'.")
     fields = {

@@ -7,11 +7,13 @@ from typing import Any
 from torch import nn
 
 from qgrad import registry
-from qgrad.config.resolve import build_choice
+from qgrad.config.resolve import build_choice, is_hf_lm
 from qgrad.errors import SettingError, within
 from qgrad.tasks import Data
+from qgrad.tasks.corpora.conversations import ModelText
+from qgrad.tasks.models.causal_lm import tokenizer_for
 from qgrad.tasks.models.hugging_face import tokenizer_of
-from qgrad.tasks.preprocessing import Tokens
+from qgrad.tasks.preprocessing import Characters, Tokens
 from qgrad.tasks.trained_on import TrainedOn, kept
 
 
@@ -20,8 +22,9 @@ def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -
     with within("data"):
         constructor = registry.lookup("data", registry.kind_and_settings("data", config["data"])[0])
     is_text = "tokenizer" in inspect.signature(constructor).parameters
-    tokens = kept(trained_on, Tokens)
-    tokenizer = None if not is_text else tokens.tokenizer if tokens else _tokenizer(config["model"])
+    tokens = kept(trained_on, Tokens) or kept(trained_on, ModelText)
+    has_none = not is_text or kept(trained_on, Characters) is not None
+    tokenizer = None if has_none else tokens.tokenizer if tokens else _tokenizer(config)
     data = build_choice(config, "data", tokenizer=tokenizer, trained_on=trained_on)
     if not isinstance(data, Data):
         raise SettingError(f"data: The constructor must return a qgrad.tasks.Data, not {type(data).__name__}.")
@@ -31,12 +34,14 @@ def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -
     return data
 
 
-def _tokenizer(model: Any) -> Any:
-    """That of `hf`, or the one that another model names in a setting `tokenizer`."""
+def _tokenizer(config: Mapping[str, Any]) -> Any:
+    """That of `hf` or `hf_lm`, or the one that another model names in a setting `tokenizer`."""
     with within("model"):
-        kind, settings = registry.kind_and_settings("model", model)
+        kind, settings = registry.kind_and_settings("model", config["model"])
         known = inspect.signature(registry.lookup("model", kind)).parameters
         settings = {name: parameter.default for name, parameter in known.items()} | settings
+        if is_hf_lm(config):
+            return tokenizer_for(settings, config["data"].get("context"))
         if kind == "hf":
             return tokenizer_of(settings["name"], settings["revision"], settings["tokenizer"])
         return tokenizer_of(settings["tokenizer"]) if isinstance(settings.get("tokenizer"), str) else None

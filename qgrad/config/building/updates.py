@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from qgrad.config.building.precision import patterns_of
 from qgrad.config.building.slots import Slots
-from qgrad.config.resolve import build_choice, check_keys
+from qgrad.config.resolve import build_choice, check_keys, has_adapters
 from qgrad.errors import SettingError, check_flag, check_number, choices, within
 from qgrad.metrics.site import parameter_sites
 from qgrad.nn.quantizers.quantizer import quantizers_of
@@ -72,9 +72,16 @@ class OptimizerMaker:
         values = [settings.get(key) for settings in layers for key in _FLOAT]
         return any(any(value.values()) if isinstance(value, Mapping) else value for value in values)
 
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether making an optimizer may change the parameters that it is given."""
+        return any(each.get("weights") for each in (self._settings, *(own for _, own in self._groups.values())))
+
     def __call__(self, model: nn.Module, lr: float | None = None, in_float: bool = False) -> Optimizer:
         """The optimizer of `model`; by default at the config's learning rate, and with its codecs."""
         left: dict[str, Tensor] = dict(model.named_parameters())
+        if has_adapters(self._config):  # `updates.weights` is not to round the base
+            left = {name: parameter for name, parameter in left.items() if parameter.requires_grad}
         if not left:
             raise SettingError("model: It has no parameters to train.")
         scales = {id(p) for quantizer in quantizers_of(model) for p in quantizer.parameters()}

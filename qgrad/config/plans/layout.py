@@ -25,7 +25,7 @@ from qgrad.training.session import Parts
 
 Config = dict[str, Any]
 
-SELECTORS = ("match", "types", "index", "optional")
+SELECTORS = ("match", "types", "index", "part", "optional")
 CODEC_KEYS = ("weights", "grads", "accumulator", "buffers")
 WORDS = ("both", "forward", "backward")
 _GROUP_KEYS = {"weight": "weights", "weight_grad": "grads", "accumulator": "accumulator"}

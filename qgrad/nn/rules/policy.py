@@ -15,6 +15,7 @@ from qgrad.nn.calls.operations import OPERATIONS
 from qgrad.nn.products.accumulation import NarrowAccumulator, as_accumulator
 from qgrad.nn.products.recipes import Matmuls, MatmulsLike, as_matmuls
 from qgrad.nn.quantizers.quantizer import Quantizer, QuantizerLike, as_quantizer
+from qgrad.nn.rules.parts import PARTS
 
 ROLES = ("weight", "bias", "input", "output")
 
@@ -40,6 +41,8 @@ class Rule:
         match: One or more `fnmatchcase` patterns for the whole path, such as "blocks.*.fc".
         types: One or more classes or class names. Subclasses count.
         index: One or more positions among the layers that own parameters, such as [0, -1].
+        part: "block_matrices" for the linear layers and stacked experts of the model's blocks, "rest" for all other
+            layers, or "adapters" for those that peft has added.
         weight, bias, input, output: A quantizer, or a codec, which means forward only.
         parameters: Quantizers by the name of a layer's own parameter, over and above the roles.
         matmuls: Codecs for the operands of the three matmuls of a linear or convolutional layer: `Matmuls`, or a
@@ -74,6 +77,7 @@ class Rule:
     attention: Mapping[str, QuantizerLike | None] | QuantizerLike | None = None
     per_call: bool = False
     stacked: str | None = None
+    part: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise("match", (str,), "a path pattern")
@@ -82,6 +86,8 @@ class Rule:
         for kind in self.selector("types"):
             if isinstance(kind, type) and not issubclass(kind, nn.Module):
                 raise SettingError(f"types: {kind.__name__} is not a module class.")
+        if self.part is not None:
+            check_choice("part", self.part, PARTS)
         check_flag("inherit", self.inherit)
         check_flag("optional", self.optional)
         for role in ROLES:
@@ -171,8 +177,8 @@ class Rule:
 
     @property
     def has_selector(self) -> bool:
-        """Whether any of `match`, `types` and `index` was given."""
-        return bool(self.match or self.types or self.index)
+        """Whether any of `match`, `types`, `index` and `part` was given."""
+        return bool(self.match or self.types or self.index or self.part)
 
     def quantizers(self, default: "Rule | None" = None) -> dict[str, Quantizer]:
         """The roles that this rule quantizes, those inherited from `default` among them."""
@@ -210,7 +216,7 @@ class Policy:
         elif not isinstance(self.default, Rule):
             raise SettingError(f"default must be a Rule, not {type(self.default).__name__}.")
         elif self.default.has_selector or self.default.inherit or self.default.ops:
-            raise SettingError("default takes no match, types, index, ops or inherit. Put that rule under rules.")
+            raise SettingError("default takes no match, types, index, part, ops or inherit. Put that rule under rules.")
         for name, rule in self.rules.items():
             with within(f"The rule '{name}'"):
                 rule.arithmetic(self.default)

@@ -8,6 +8,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from qgrad.errors import SettingError, choices, within
 from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.rules.parts import adapters_of, block_matrices
 from qgrad.nn.rules.policy import Policy, Rule
 
 # Most language models have a class of their own for these, such as LlamaRMSNorm, which does not derive from torch's.
@@ -77,6 +78,7 @@ def _selected(rule: Rule, layers: list[Layer], for_calls: bool = False) -> list[
     patterns, kinds, positions = (rule.selector(name) for name in ("match", "types", "index"))
     owners = [layer for layer in layers if layer.owns_parameters]
     indexed = [owners[position] for position in positions if -len(owners) <= position < len(owners)]
+    part = None if rule.part is None else _modules_of(rule.part, layers[0].module)
 
     def selects(layer: Layer) -> bool:
         named = any(path in patterns for path in layer.paths)
@@ -84,6 +86,7 @@ def _selected(rule: Rule, layers: list[Layer], for_calls: bool = False) -> list[
         return (
             (matched or not patterns)
             and (layer in indexed or not positions)
+            and (part is None or layer.module in part)
             and (
                 any(has_type(layer.module, kind) for kind in kinds)
                 if kinds
@@ -92,6 +95,17 @@ def _selected(rule: Rule, layers: list[Layer], for_calls: bool = False) -> list[
         )
 
     return list(filter(selects, layers))
+
+
+def _modules_of(part: str, model: nn.Module) -> set[nn.Module]:
+    if part == "adapters":
+        return adapters_of(model)
+    if not (matrices := set(block_matrices(model))):  # even for an optional rule, or all would stay in float unseen
+        raise SettingError(
+            f"part={part} needs linear layers besides the head, or convolutions besides the first, and the model has "
+            "none. Select its layers by match or types, or use policy=weights_only."
+        )
+    return matrices if part == "block_matrices" else set(model.modules()) - matrices
 
 
 def _check_selectors(rule: Rule, layers: list[Layer]) -> None:
@@ -109,6 +123,8 @@ def _check_selectors(rule: Rule, layers: list[Layer]) -> None:
 
 
 def _why_empty(rule: Rule, layers: list[Layer]) -> str:
+    if rule.part is not None and not (rule.match or rule.types or rule.index):
+        return f"The model has no layer with parameters in part={rule.part}."
     if kinds := rule.selector("types"):
         return f"It matches no layer of those types. {choices(kinds[0], _type_names(layers))}"
     owners = (layer.paths[0] for layer in layers if layer.owns_parameters)

@@ -1,18 +1,32 @@
-"""A text file for language modelling, one character a token."""
+"""Running text for language modelling, in the tokens of the model's tokenizer or else in characters."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from qgrad.errors import SettingError, check_whole
+from qgrad.errors import SettingError, check_choice, check_whole
 from qgrad.registry import register
+from qgrad.tasks.corpora.conversations import ModelText
+from qgrad.tasks.corpora.corpus import Text, is_plain_file, read_dataset, read_files
+from qgrad.tasks.corpora.token_cache import TokenFile, cached_tokens
 from qgrad.tasks.data import BatchedSplit, Data, check_shares
-from qgrad.tasks.objectives import LanguageModelling
+from qgrad.tasks.objectives import MASKED, LanguageModelling, TokenModelling
 from qgrad.tasks.preprocessing import Characters
 from qgrad.tasks.readers.decoding import existing_file, read_text
 from qgrad.tasks.trained_on import TrainedOn, kept
 
+_SHARE, _FIELD, _SEPARATOR = 0.05, "text", "\n\n"
+
+_Span = tuple[str, int, int]
+"""One of the corpus's own splits, and a start and an end in it."""
+
 
 class _Passages(BatchedSplit):
-    """Stretches of `context` tokens. The target of each token is the next."""
+    """Stretches of `context` characters. The target of each is the next."""
 
     def __init__(self, tokens: Tensor, context: int, stride: int) -> None:
         self.passages = tokens.unfold(0, context + 1, stride)
@@ -25,42 +39,125 @@ class _Passages(BatchedSplit):
         return passages[:, :-1].long(), passages[:, 1:].long()
 
 
+class _Windows(BatchedSplit):
+    """Stretches of `context` tokens, scored as papers and `model(x, labels=x)` do: the last has no target."""
+
+    def __init__(self, file: TokenFile, start: int, end: int, context: int, stride: int) -> None:
+        self.file, self.starts, self.context = file, range(start, end - context + 1, stride), context
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        rows = [self.file.tokens[self.starts[at] :][: self.context] for at in indices.tolist()]
+        inputs = torch.from_numpy(np.array(rows, np.int64))
+        return inputs, functional.pad(inputs[:, 1:], (0, 1), value=MASKED)
+
+
 @register("data", "text")
 def text(
-    path: str,
+    path: str | None = None,
     context: int = 128,
     stride: int | None = None,
-    val_share: float = 0.05,
-    test_share: float = 0.05,
+    val_share: float = _SHARE,
+    test_share: float = _SHARE,
     encoding: str | None = None,
     trained_on: TrainedOn | None = None,
+    name: str | None = None,
+    subset: str | None = None,
+    field: str = _FIELD,
+    separator: str = _SEPARATOR,
+    split: str = "auto",
+    tokenizer: Any = None,
 ) -> Data:
-    """Predict each next character of a file. Its first part is for training, then come validation and test.
+    """Predict each next token or character. Splits that the corpus lacks are the end of its training text.
 
     Args:
-        context: The characters of one example.
-        stride: The characters from one training example to the next; by default they do not overlap.
+        path: A file, or a folder of files.
+        context: The tokens of one example.
+        stride: The tokens from one training example to the next; by default they do not overlap.
+        name, subset: In place of `path`, a data set for `datasets.load_dataset`; or wikitext2 or wikitext103.
+        field: The column of the text, in a data set, Parquet or JSON Lines.
+        separator: What is put between rows, and between files.
+        split: none makes every split the whole text, for scoring a model.
     """
-    check_whole("context", context, 1)
+    check_whole("context", context, 1 if tokenizer is None else 2)
     stride = context if stride is None else stride
     check_whole("stride", stride, 1)
     check_shares(val_share, test_share)
-    content = read_text(existing_file(path), encoding).strip("\n")
-    val, test = (round(share * len(content)) for share in (val_share, test_share))
-    sizes = [len(content) - val - test, val, test]
-    if min(sizes) <= context:
-        raise SettingError(
-            f"{path} gives {sizes[0]}, {val} and {test} characters for training, validation and test, and each needs "
-            f"more than context={context}. Shorten data.context, or change data.val_share and data.test_share."
-        )
-    characters = kept(trained_on, Characters) or Characters("".join(sorted(set(content))))
-    parts, vocabulary = characters.tokens(content, path).split(sizes), len(characters.alphabet)
+    check_choice("split", split, ("auto", "none"))
+    if (path is None) == (name is None):
+        raise SettingError("Give one of data.path, a file or a folder, and data.name, a data set on Hugging Face.")
+    if name is None and subset is not None:
+        raise SettingError("subset has no meaning without data.name.")
+    if name is not None and encoding is not None:
+        raise SettingError("encoding is for the files of data.path, and has no meaning with data.name.")
+    texts = read_dataset(name, subset, field, separator) if name else read_files(str(path), field, separator, encoding)
+    place, shares = name or str(path), {"val": val_share, "test": test_share}
+    _check_splits(place, texts, shares, split == "none")
+
+    def spans(lengths: Mapping[str, int], unit: str, least: int) -> list[_Span]:
+        found = _spans(lengths, shares) if split == "auto" else [(key, 0, lengths[key]) for key in lengths] * 3
+        if min(sizes := [end - start for _, start, end in found]) < least:
+            raise SettingError(
+                f"{place} gives {sizes[0]}, {sizes[1]} and {sizes[2]} {unit} for training, validation and test, and "
+                f"each needs {'more than' if least > context else 'at least'} context={context}. Shorten "
+                "data.context, or change data.val_share and data.test_share."
+            )
+        return found
+
+    strides = stride, context, context
+    if tokenizer is not None:
+        files = {key: cached_tokens(text, tokenizer) for key, text in texts.items()}
+        parts = spans({key: len(file.tokens) for key, file in files.items()}, "tokens", context)
+        windows = [
+            _Windows(files[key], start, end, context, step)
+            for (key, start, end), step in zip(parts, strides, strict=True)
+        ]
+        return _data(windows, len(tokenizer), TokenModelling(), ModelText(tokenizer))
+    if path is not None and is_plain_file(path) and (field, separator) == (_FIELD, _SEPARATOR):
+        contents = {"train": read_text(existing_file(path), encoding).strip("\n")}
+    else:
+        contents = {key: "".join(text.pieces()).strip("\n") for key, text in texts.items()}
+    parts = spans({key: len(content) for key, content in contents.items()}, "characters", context + 1)
+    characters = kept(trained_on, Characters) or Characters("".join(sorted(set().union(*contents.values()))))
+    tokens = {key: characters.tokens(content, texts[key].place) for key, content in contents.items()}
+    passages = [
+        _Passages(tokens[key][start:end], context, step) for (key, start, end), step in zip(parts, strides, strict=True)
+    ]
+    return _data(passages, len(characters.alphabet), LanguageModelling(), characters)
+
+
+def _data(splits: list[Any], vocabulary: int, objective: LanguageModelling, steps: Characters | ModelText) -> Data:
     return Data(
-        train=_Passages(parts[0], context, stride),
-        val=_Passages(parts[1], context, context),
-        test=_Passages(parts[2], context, context),
+        train=splits[0],
+        val=splits[1],
+        test=splits[2],
         num_classes=vocabulary,
         vocabulary=vocabulary,
-        objective=LanguageModelling(),
-        preprocessing=characters,
+        objective=objective,
+        preprocessing=steps,
     )
+
+
+def _check_splits(place: str, texts: Mapping[str, Text], shares: Mapping[str, float], is_whole: bool) -> None:
+    if is_whole and len(texts) > 1:
+        raise SettingError(f"split=none is for one text, but {place} has the splits {', '.join(texts)}.")
+    if not is_whole and "train" not in texts:
+        raise SettingError(f"{place} has no train split. To score a model on one text alone, set data.split=none.")
+    for split, share in shares.items():
+        if share != _SHARE and (is_whole or split in texts):
+            reason = "data.split is none" if is_whole else f"{place} has a {split} split of its own"
+            raise SettingError(f"{split}_share has no meaning, since {reason}.")
+
+
+def _spans(lengths: Mapping[str, int], shares: Mapping[str, float]) -> list[_Span]:
+    """Those of training, validation and test."""
+    end, held = lengths["train"], {}
+    for split in ("test", "val"):
+        if split in lengths:
+            held[split] = split, 0, lengths[split]
+        else:
+            size = round(shares[split] * lengths["train"])
+            held[split], end = ("train", end - size, end), end - size
+    return [("train", 0, end), held["val"], held["test"]]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from qgrad.errors import SettingError
@@ -33,10 +34,13 @@ def hf(
     """
     transformers = text_extra("transformers")
     splitter = None if vocabulary is None else tokenizer_of(name, revision, tokenizer)
-    if splitter is None or len(splitter) != vocabulary:
-        raise SettingError("hf takes labelled text, split by its own tokenizer: data=labelled_text, glue or imdb.")
+    if splitter is None or len(splitter) != vocabulary or num_classes == vocabulary:
+        raise SettingError(
+            "hf takes labelled text, split by its own tokenizer: data=labelled_text, glue or imdb. For a language "
+            "model, use model=hf_lm."
+        )
     maker = transformers.AutoModelForSequenceClassification
-    with _loading(name) as source:
+    with loading(name) as source:
         config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         config.num_labels, config.pad_token_id = num_classes, splitter.pad_token_id
         config.use_cache, config.return_dict = False, True
@@ -54,7 +58,7 @@ def hf(
 def tokenizer_of(name: str, revision: str | None = None, tokenizer: str | None = None) -> Any:
     """The tokenizer that goes with these settings of `hf`."""
     transformers = text_extra("transformers")
-    with _loading(tokenizer or name) as source:
+    with loading(tokenizer or name) as source:
         options = {"revision": None if tokenizer else revision, "trust_remote_code": False}
         splitter = transformers.AutoTokenizer.from_pretrained(source, **options)
     # Without its files, transformers makes one that maps every word to "unknown".
@@ -66,10 +70,11 @@ def tokenizer_of(name: str, revision: str | None = None, tokenizer: str | None =
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[str]:
+def loading(name: str) -> Iterator[str]:
+    """Yield what transformers is to load for `name`, and turn its failure into an error that says what to do."""
     try:
         yield str(Path(name).expanduser()) if name.startswith("~") else name
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise SettingError(
             f"{name} cannot be loaded ({in_one_line(error)}). Check the name. Without a network, put the model's "
             "files in a folder, and pass model.name=FOLDER."

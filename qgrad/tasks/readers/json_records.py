@@ -19,9 +19,9 @@ def is_json(path: Path, text: str) -> bool:
     return bool(named or re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
-def read_records(path: Path, text: str, wanted: Sequence[str], whole: bool) -> Table:
+def read_records(path: Path, text: str, wanted: Sequence[str], whole: bool, first_line: int = 1) -> Table:
     """The `wanted` fields of each object, or if `whole` all those that any object has, in alphabetical order."""
-    objects = list(_objects(path, text))
+    objects = list(_objects(path, text, first_line))
     fields = (
         sorted({key for _, pairs in objects for key, _ in pairs}, key=lambda key: (key_of(key), key)) if whole else []
     )
@@ -34,17 +34,32 @@ def read_records(path: Path, text: str, wanted: Sequence[str], whole: bool) -> T
     return Table(path, names, rows, [line for line, _ in objects], None)
 
 
-def _objects(path: Path, text: str) -> Iterator[tuple[int, tuple[tuple[str, Any], ...]]]:
+def nested_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its line, and with the lists and objects in it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return {key: plain(item) for key, item in value}
+        return list(map(plain, value)) if isinstance(value, list) else _text(value) if isinstance(value, str) else value
+
+    for line, pairs in _objects(path, text, 1):
+        try:
+            yield line, plain(pairs)
+        except RecursionError:
+            raise SettingError(f"{path}, line {line} is nested too deeply to be read. Flatten its fields.") from None
+
+
+def _objects(path: Path, text: str, line: int) -> Iterator[tuple[int, tuple[tuple[str, Any], ...]]]:
     # Pairs, so that a key that comes twice is noticed.
-    decoder, start, end, line = json.JSONDecoder(object_pairs_hook=tuple, strict=False), 0, 0, 1
+    decoder, start, end, before = json.JSONDecoder(object_pairs_hook=tuple, strict=False), 0, 0, line - 1
     while (at := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, at), at
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise SettingError(
-                f"{path}, line {line}: what begins here is not JSON ({error.msg}: line {error.lineno}, column "
-                f"{error.colno})."
+                f"{path}, line {line}: what begins here is not JSON ({error.msg}: line {before + error.lineno}, "
+                f"column {error.colno})."
             ) from None
         except RecursionError:
             raise SettingError(f"{path}, line {line} is nested too deeply to be read. Flatten its fields.") from None
@@ -62,7 +77,9 @@ def _field(place: str, pairs: Sequence[tuple[str, Any]], index: NameIndex, name:
     if len(found) > 1 or isinstance(found[0], tuple | list):
         raise SettingError(f"{place} has several values for '{name}', where one is needed.")
     value = found[0]
-    if isinstance(value, str):
-        # Escapes hide from `read_text` both decomposed accents and half an emoji, which no tokenizer takes.
-        return unicodedata.normalize("NFC", value.encode(errors="replace").decode()).replace("\r\n", "\n")
-    return "" if value is None else json.dumps(value)
+    return _text(value) if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def _text(value: str) -> str:
+    """Escapes hide from `read_text` both decomposed accents and half an emoji, which no tokenizer takes."""
+    return unicodedata.normalize("NFC", value.encode(errors="replace").decode()).replace("\r\n", "\n")

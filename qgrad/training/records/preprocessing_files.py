@@ -7,6 +7,7 @@ from typing import Any
 
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
+from qgrad.tasks.corpora.conversations import ModelText
 from qgrad.tasks.models.hugging_face import tokenizer_of
 from qgrad.tasks.preprocessing import KINDS, Preprocessing, Tokens
 from qgrad.tasks.trained_on import TrainedOn
@@ -20,7 +21,7 @@ def save_preprocessing(trained_on: TrainedOn, folder: Path) -> None:
     record, steps = _fields(trained_on), trained_on.preprocessing
     if steps is not None:
         record["preprocessing"] = {"kind": steps.kind, **_fields(steps)}
-    if isinstance(steps, Tokens):
+    if isinstance(steps, Tokens | ModelText):
         record["preprocessing"].pop("tokenizer").save_pretrained(folder / TOKENIZER)
     try:
         text = json.dumps({"format_version": FORMAT_VERSION} | record)
@@ -61,7 +62,7 @@ def _steps(record: dict[str, Any] | None, folder: Path) -> Preprocessing | None:
         return None
     if (cls := KINDS.get(kind := record.pop("kind"))) is None:
         raise SettingError(f"{folder / FILE} holds a preprocessing '{kind}'. Add the file that defines it to imports.")
-    if cls is Tokens:
+    if cls in (Tokens, ModelText):
         if not (folder / TOKENIZER).is_dir():
             raise SettingError(f"{folder / TOKENIZER} is missing. Put it back, or remove {FILE} too.")
         record["tokenizer"] = tokenizer_of(str(folder / TOKENIZER))

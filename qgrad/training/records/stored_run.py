@@ -13,7 +13,7 @@ from qgrad.training.records.folder import read_record
 from qgrad.training.records.model_files import FINAL, IN_FLOAT, PACKED, ModelNote, load_notes
 
 _PATH_KEYS = {
-    "data": ("path", "val_path", "test_path", "root"),
+    "data": ("path", "val_path", "test_path", "root", "name"),
     "model": ("name", "tokenizer"),
     "method": ("checkpoint",),
 }

@@ -1,0 +1,71 @@
+"""The parts of a model that a rule's `part` selects. They are told from its structure, so any model has them."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.experts import expert_roles, known_layout
+
+PARTS = ("block_matrices", "rest", "adapters")
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def adapters_of(model: nn.Module) -> set[nn.Module]:
+    """The modules that peft has put beside the layers of `model`."""
+    wrappers = [module for module in model.modules() if _derives_from(module, "peft.", "BaseTunerLayer")]
+    beside = (child for wrapper in wrappers for name, child in wrapper.named_children() if name != "base_layer")
+    return {module for child in beside for module in child.modules()}
+
+
+def block_matrices(model: nn.Module) -> list[nn.Module]:
+    """The layers that hold the weight matrices of the model's blocks, in order.
+
+    They are its linear layers and stacks of experts, without adapters and the routers of a mixture. A model without
+    blocks gives all of those but its head; and if that leaves none, its convolutions but the first.
+    """
+    left_out = adapters_of(model) | set(_routers(model))
+    modules = [module for module in model.modules() if module not in left_out]
+    matrices = [module for module in modules if is_linear(module) or _is_other_matrix(module)]
+    known = set(matrices)
+    inside = {module for block in _blocks(modules) for module in block.modules() if module in known}
+    if inside:
+        return [module for module in matrices if module in inside]
+    convolutions = [module for module in modules if isinstance(module, _CONVOLUTIONS)]
+    head = [module for module in modules if module in known or isinstance(module, _CONVOLUTIONS)][-1:]
+    return [each for each in matrices if each not in head] or [each for each in convolutions[1:] if each not in head]
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is an `nn.Linear`, or GPT-2's transposed one."""
+    return isinstance(module, nn.Linear) or _derives_from(module, "transformers.", "Conv1D")
+
+
+def _is_other_matrix(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention) or bool(known_layout(module) and expert_roles(module))
+
+
+def _derives_from(module: nn.Module, package: str, name: str) -> bool:
+    return any(cls.__name__ == name and cls.__module__.startswith(package) for cls in type(module).__mro__)
+
+
+def _routers(model: nn.Module) -> Iterable[nn.Module]:
+    for module in model.modules():
+        children = dict(module.named_children())
+        for name in _ROUTERS if "experts" in children else ():
+            yield from children[name].modules() if name in children else ()
+
+
+def _blocks(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
+    """The compound members of a `ModuleList`, or of a `Sequential` whose members are all of one class."""
+    for container in modules:
+        members = list(container.children())
+        classes = {each.float_class if isinstance(each, QuantizedLayer) else type(each) for each in members}
+        if isinstance(container, nn.ModuleList) or (isinstance(container, nn.Sequential) and len(classes) == 1):
+            for member in members:
+                is_one_layer = isinstance(member, _CONTAINERS) or _derives_from(member, "peft.", "BaseTunerLayer")
+                if not is_one_layer and next(member.children(), None) is not None:
+                    yield member

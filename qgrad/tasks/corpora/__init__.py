@@ -1,0 +1,1 @@
+"""Text for language models: reading a corpus, tokenizing and caching it, and conversations."""
