@@ -132,6 +132,8 @@ def describe_sweep(notes: list[dict[str, Any]], folder: Path) -> str:
     scores = sorted(
         {key for note in notes for key in note if key.startswith("val/")}, key=lambda k: (k == "val/loss", k)
     )
+    if not any(note.get("step") for note in notes):  # nothing was trained, so this is the figure that papers give
+        scores += ["test/perplexity"] * ("val/perplexity" in scores)
     rows, has_moved = [], any(note.get("folder", str(note["job"])) != str(note["job"]) for note in notes)
     for note in notes:
         own, ratio = " ".join(o for o in note["overrides"] if o not in shared), note.get("compression/ratio")

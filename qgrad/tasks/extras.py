@@ -1,6 +1,7 @@
 """Imports what the optional extras install."""
 
 import importlib
+import logging
 from typing import Any
 
 from qgrad.errors import SettingError
@@ -8,6 +9,9 @@ from qgrad.errors import SettingError
 
 def text_extra(module: str) -> Any:
     """A module of the extra `text`."""
+    for name in ("httpx", "httpx2"):  # under Hydra's logging, each request to the hub would get a line
+        if (logger := logging.getLogger(name)).level == logging.NOTSET:
+            logger.setLevel(logging.WARNING)
     return from_extra(module, "text")
 
 

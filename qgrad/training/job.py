@@ -19,6 +19,7 @@ from qgrad.training.machine.randomness import aside, seed_all
 from qgrad.training.machine.signals import terminate_as_interrupt
 from qgrad.training.machine.tf32 import using_tf32
 from qgrad.training.methods import Method
+from qgrad.training.records.base_weights import save_record
 from qgrad.training.records.checkpoints import checkpoints_in
 from qgrad.training.records.folder import FolderLogger, claimed, final_summary
 from qgrad.training.records.logs import Expendable, Logger, Run, storable
@@ -60,7 +61,7 @@ def run_job(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str,
 
 def _run_claimed(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict[str, Any]:
     loggers: list[Logger] = []
-    trainer = Trainer(job.data, job.settings, job.seed, loggers, run.folder)
+    trainer = Trainer(job.data, job.settings, job.seed, loggers, run.folder, job.parts.base)
     outcome = {"status": "interrupted"}
     reset_peak(trainer.device)
 
@@ -79,6 +80,8 @@ def _run_claimed(job: Job, run: Run, start_logger: Callable[[], Logger]) -> dict
             ranks.on_first(lambda: loggers.append(Expendable(start_logger(), earlier)))
             with aside(trainer.device, job.seed):  # a data set may draw when it is asked for an example
                 ranks.on_first(lambda: save_preprocessing(TrainedOn.of(job.data), run.folder))
+            if (base := job.parts.base) is not None and not job.method.trains:
+                ranks.on_first(lambda: save_record(base, run.folder))
             if ranks.index():  # the weights are alike by now; dropout and rounding must not be
                 seed_all(job.seed, ranks.index())
             session = Session(job.parts, trainer, run.folder)

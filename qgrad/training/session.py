@@ -30,6 +30,7 @@ from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.machine.randomness import aside
+from qgrad.training.records.base_weights import Base
 from qgrad.training.records.model_files import AVERAGE, FINAL, PACKED, ModelNote, kept_files, save_model, save_notes
 from qgrad.training.start import Start
 from qgrad.training.trainer import Trainer
@@ -66,6 +67,8 @@ class Parts:
     """The file that the model's weights are from."""
     trains: bool = True
     """Whether the method may train."""
+    base: Base | None = None
+    """The weights of which the run's files need hold no copy."""
 
 
 class Session:
@@ -154,7 +157,7 @@ class Session:
 
     def save(self, name: str = "model.pt") -> None:
         """Write the model's state into the run folder."""
-        ranks.on_first(lambda: save_model(self.model, self.folder / name))
+        ranks.on_first(lambda: save_model(self.model, self.folder / name, self._parts.base))
         self._note(name)
 
     def keeps(self, kind: str) -> bool:
@@ -176,13 +179,13 @@ class Session:
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         written = [PACKED] if settings.save_packed else []
         if self.keeps("model"):
-            ranks.on_first(lambda: save_model(self.model, self.folder / FINAL))
+            ranks.on_first(lambda: save_model(self.model, self.folder / FINAL, self._parts.base))
             written.append(FINAL)
         if self._average is not None and self._average.count:
             averaged = self._average.as_model(self.inputs())
             self._score(averaged, "average/")
             if self.keeps("average"):
-                ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE))
+                ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE, self._parts.base))
                 written.append(AVERAGE)
         elif settings.average_from is not None:
             warnings.warn("Training ended before any weights were averaged. See trainer.average_from.", stacklevel=1)

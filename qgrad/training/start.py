@@ -14,7 +14,15 @@ from qgrad.nn import Policy
 from qgrad.nn.conversion.folding import fold_batch_norms
 from qgrad.nn.conversion.replace import Changes, replace_modules
 from qgrad.nn.conversion.signatures import signatures
-from qgrad.training.records.model_files import FINAL, IN_FLOAT, ModelFile, ModelNote, OtherModel, is_of_a_site
+from qgrad.training.records.model_files import (
+    FINAL,
+    IN_FLOAT,
+    ModelFile,
+    ModelNote,
+    OtherModel,
+    is_of_a_site,
+    moved_under_adapters,
+)
 from qgrad.training.records.stored_run import StoredRun, final_file
 
 
@@ -35,6 +43,13 @@ class Start:
     weights: frozenset[str]
     is_replaced: bool
     trusts: Literal["noted", "all", "stored"] = "noted"
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The file that gives each weight again, if it is not the built model's own. The latest come first."""
+        record = self.file.base or {"source": None, "marks": {}}
+        own = dict.fromkeys(sorted(self.weights - record["marks"].keys()), str(self.file.path.absolute()))
+        return own | (dict.fromkeys(record["marks"], record["source"]) if record["source"] else {})
 
     def restore(self, model: nn.Module) -> set[str]:
         """Give each quantizer its stored range, if its codec and observer are as they were. Returns their names."""
@@ -79,7 +94,8 @@ def load_start(
     chosen = in_float if has_float and prefers_float else (final_file(path) if path.is_dir() else path)
     if chosen is None:
         raise SettingError(run.why_no_model() if run else f"There is no file {path / FINAL}.")
-    file, gives_way = ModelFile.read(chosen), has_float and not (needs_final or policy.fold_bn or chosen == in_float)
+    file = ModelFile.read(chosen).under_adapters(model)
+    gives_way = has_float and not (needs_final or policy.fold_bn or chosen == in_float)
     try:
         is_replaced = _fit(model, file, policy, was_replaced(chosen), may_fold=not gives_way)
     except OtherModel:
@@ -91,10 +107,12 @@ def load_start(
             "weights are from before quantizing and any fine-tuning. For the final ones, set policy.fold_bn=true.",
             stacklevel=1,
         )
-    weights = frozenset(key for key in file.state if not is_of_a_site(key))
+    weights, note = file.weights, run.note_of(file.path.name) if run else ModelNote()
     for key in weights:
-        del file.state[key]
-    return Start(file, run.note_of(file.path.name) if run else ModelNote(), weights, is_replaced)
+        file.state.pop(key, None)
+    return Start(
+        file, replace(note, sites=note.sites and moved_under_adapters(note.sites, model)), weights, is_replaced
+    )
 
 
 def _fit(model: nn.Module, file: ModelFile, policy: Policy, was_replaced: bool, may_fold: bool) -> bool:

@@ -24,6 +24,7 @@ from qgrad.training.learner import Learner, Phase, Weights
 from qgrad.training.machine import ranks
 from qgrad.training.machine.randomness import aside, random_state, set_random_state
 from qgrad.training.machine.signals import HeldSignals
+from qgrad.training.records.base_weights import Base
 from qgrad.training.records.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
 from qgrad.training.records.logs import Logger, storable
 from qgrad.training.settings import TrainerSettings
@@ -43,9 +44,10 @@ class Trainer:
         seed: int,
         loggers: Sequence[Logger] = (),
         folder: Path | None = None,
+        base: Base | None = None,
     ) -> None:
         self.data, self.settings, self.seed, self.loggers, self._folder = data, settings, seed, loggers, folder
-        self.device = settings.pick_device()
+        self.device, self._base = settings.pick_device(), base
         self.meter = Meter()
         """The sums over all measured steps."""
         self.step = self.epoch = self._phases = 0
@@ -227,7 +229,7 @@ class Trainer:
         def write() -> None:
             for logger in self.loggers:
                 logger.flush()  # or a power cut could leave a checkpoint that is ahead of the metrics
-            save_checkpoint(state, path)
+            save_checkpoint(self._base.out_of_checkpoint(state, learner.phase.model) if self._base else state, path)
 
         ranks.on_first(write)
 
@@ -240,7 +242,7 @@ class Trainer:
             raise SettingError(f"The run has taken {state['steps']} steps, so it cannot end after {steps}.")
         for epoch in range(math.ceil(state["steps"] / self.steps_per_epoch)):
             learner.phase.before_epoch(epoch + 1)
-        learner.load_state_dict(state)
+        learner.load_state_dict(self._base.into_checkpoint(state, learner.phase.model) if self._base else state)
         self.step, self.epoch, self.scores, self._losses = (state[key] for key in ("step", "epoch", "scores", "losses"))
         self.meter = Meter()
         self.meter.add_sums(state["meter"])

@@ -1,5 +1,6 @@
 """Builds a job from a resolved config, through the registry's real constructors."""
 
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
-from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
+from qgrad.config.building.origin import base_of, data_for, origin_of, start_of, with_tokenizer
 from qgrad.config.building.planned import check_planned_for, layers_in
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
@@ -107,6 +108,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     with warnings.catch_warnings(action="ignore"):
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
+    parts = dataclasses.replace(parts, base=base_of(config, method, model, start))
     return Job(parts, method, data, settings, seed, sites), slots.record
 
 

@@ -10,12 +10,14 @@ from torch import nn
 
 from qgrad.config.building.precision import after_schedule
 from qgrad.config.building.tasks import build_data
+from qgrad.config.resolve import is_hf_lm
 from qgrad.errors import SettingError, within
 from qgrad.nn import Policy
 from qgrad.tasks import Data
 from qgrad.tasks.batches import fingerprint
 from qgrad.tasks.trained_on import REFIT, TrainedOn
 from qgrad.training.methods import Method
+from qgrad.training.records.base_weights import Base, marks_of
 from qgrad.training.records.checkpoints import checkpoints_in, load_checkpoint
 from qgrad.training.records.model_files import OtherModel
 from qgrad.training.records.preprocessing_files import TOKENIZER, load_preprocessing
@@ -100,6 +102,15 @@ def start_of(config: Config, method: Method, model: nn.Module, policy: Policy) -
     note = start.note
     is_same = _forward(run.config, note.schedule_epoch) == _forward(config, 0)
     return replace(start, trusts="all") if is_same and note.is_quantized and note.follows_config else start
+
+
+def base_of(config: Config, method: Method, model: nn.Module, start: Start | None) -> Base | None:
+    """The weights of a language model as they are loaded. Other models are small enough to be stored whole."""
+    if not is_hf_lm(config):
+        return None
+    if start is not None:
+        return Base(marks_of(model), is_lasting=True, sources=start.sources)
+    return Base(marks_of(model), is_lasting=config["model"].get("pretrained", True), is_whole=not method.trains)
 
 
 def _differing(group: str, theirs: Config, ours: Config) -> list[str]:

@@ -25,6 +25,7 @@ from qgrad.tasks.batches import Inputs, moved
 from qgrad.tasks.trained_on import TrainedOn
 from qgrad.training.machine.randomness import aside
 from qgrad.training.methods import Evaluation
+from qgrad.training.records.base_weights import check_record
 from qgrad.training.records.preprocessing_files import load_preprocessing
 from qgrad.training.records.stored_run import StoredRun
 from qgrad.training.session import Session
@@ -99,6 +100,7 @@ def _made_again(config: Mapping[str, Any], run: StoredRun) -> nn.Module:
     """An evaluation keeps no copy of its model, so its steps are repeated, on its data."""
     with contextlib.redirect_stdout(io.StringIO()):
         job, _ = build_job({**config, "trainer": {**config["trainer"], "device": "cpu"}})
+    check_record(job.parts.base, run.folder)
     session = Session(job.parts, Trainer(job.data, job.settings, job.seed), run.folder)
     assert isinstance(job.method, Evaluation)
     job.method.prepare(session)

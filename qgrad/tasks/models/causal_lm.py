@@ -1,5 +1,6 @@
 """Hugging Face's causal language models."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -219,8 +220,13 @@ def _quietly(transformers: Any) -> Iterator[None]:
     """Its report on the weights would repeat `_check_loaded`, in each job of a sweep."""
     logging = transformers.utils.logging
     level = logging.get_verbosity()
+    hides_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     logging.set_verbosity_error()
+    if hides_bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if hides_bars:
+            logging.enable_progress_bar()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +13,11 @@ from torch import nn
 
 from qgrad.codecs.coding import Coding
 from qgrad.common.files import replacing
-from qgrad.errors import SettingError, check_choice
+from qgrad.errors import SettingError, check_choice, within
 from qgrad.export.packed_files import read_packed
+from qgrad.nn.rules.parts import adapters_of
 from qgrad.training.records import torch_files
+from qgrad.training.records.base_weights import Base, Record, check_base, filled, marks_of, without
 
 FORMAT_VERSION = 1
 FINAL, IN_FLOAT, AVERAGE, PACKED = "model.pt", "model_float.pt", "model_average.pt", "model.safetensors"
@@ -52,9 +55,12 @@ class ModelNote:
     sites: Mapping[str, str] | None = None
 
 
-def save_model(model: nn.Module, path: Path) -> None:
-    """Write the model's state."""
-    torch_files.save({"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}, path)
+def save_model(model: nn.Module, path: Path, base: Base | None = None) -> None:
+    """Write the model's state, without what can be loaded again of its `base`."""
+    content = {"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}
+    if base is not None and base.is_lasting and (record := base.record_for(model)) is not None:
+        content |= {"state_dict": without(content["state_dict"], record), "base": record}
+    torch_files.save(content, path)
 
 
 def save_notes(notes: Mapping[str, ModelNote], folder: Path) -> None:
@@ -88,11 +94,13 @@ class ModelFile:
 
     Attributes:
         codings: How each tensor was packed, if any was.
+        base: The record of the weights that it leaves out, if it does.
     """
 
     path: Path
     state: Any
     codings: Mapping[str, Coding] = field(default_factory=dict)
+    base: Record | None = None
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
@@ -108,17 +116,58 @@ class ModelFile:
             raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
         if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
-        return cls(path, saved.get("state_dict", saved))
+        return cls(path, saved.get("state_dict", saved), base=saved.get("base") if "state_dict" in saved else None)
+
+    @property
+    def weights(self) -> frozenset[str]:
+        """The keys of all that it holds or leaves out, but for ranges and histories."""
+        return frozenset(key for key in (*self.state, *(self.base or {}).get("marks", ())) if not is_of_a_site(key))
+
+    def under_adapters(self, model: nn.Module) -> "ModelFile":
+        """A file of the model without its adapters, as one of `model`, whose adapters then stay as they are."""
+        adapters = adapters_of(model)
+        new = {f"{path}.{name}": x for path, module in model.named_modules() if module in adapters
+               for name, x in module.named_parameters(recurse=False)}  # fmt: skip
+        if not new or any(".base_layer." in key for key in self.weights):
+            return self
+        state: Any = OrderedDict(moved_under_adapters(self.state, model) | {key: x.detach() for key, x in new.items()})
+        if hasattr(self.state, "_metadata"):
+            state._metadata = moved_under_adapters(self.state._metadata, model)
+        base = self.base and self.base | {"marks": moved_under_adapters(self.base["marks"], model)}
+        return ModelFile(self.path, state, moved_under_adapters(self.codings, model), base)
 
     def load_weights(self, model: nn.Module) -> None:
         """Load all but the ranges and histories into a float model."""
         own, state = model.state_dict(), copy.copy(self.state)  # with torch's metadata
         for key in [key for key in state if is_of_a_site(key) and key not in own]:
             del state[key]
+        if self.base is not None:
+            self._load_base(model, self.base)
+            state = filled(state, self.base, model)
         try:
             model.load_state_dict(state)
         except RuntimeError as error:
             raise OtherModel(f"{self.path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
+
+    def _load_base(self, model: nn.Module, record: Record) -> None:
+        if lacking := record["marks"].keys() - model.state_dict().keys():
+            raise OtherModel(f"{self.path} is for another model, which has {min(lacking)}.")
+        if record["source"] is not None:
+            with within(f"{self.path} holds no copy of the weights that its run started from"):
+                ModelFile.read(Path(record["source"])).under_adapters(model).load_weights(model)
+        check_base(record, marks_of(model), self.path)
+
+
+def moved_under_adapters(named: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """What is named for a layer that peft has wrapped in `model`, under the name that the layer has there."""
+    wrapped = {path.removesuffix(".base_layer") for path, _ in model.named_modules() if path.endswith(".base_layer")}
+
+    def moved(key: str) -> str:
+        layer = next((key[:at] for at, letter in enumerate(f"{key}.") if letter == "." and key[:at] in wrapped), None)
+        is_there = layer is None or key[len(layer) :].startswith((".base_layer", ".lora_"))
+        return key if layer is None or is_there else f"{layer}.base_layer{key[len(layer) :]}"
+
+    return {moved(key): value for key, value in named.items()}
 
 
 def is_of_a_site(key: str) -> bool:

@@ -1,0 +1,126 @@
+"""The weights that a run has not trained and can load again. Its files hold their fingerprints in their place."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.codecs.already_coded import Fingerprint
+from qgrad.common.files import replacing
+from qgrad.errors import SettingError
+
+FORMAT_VERSION = 1
+FILE = "base.json"
+
+Record = dict[str, Any]
+"""Plain data: `format_version`, `source`, and the `marks` of the weights that a file leaves out, by their keys."""
+
+
+def marks_of(model: nn.Module) -> dict[str, list[Any]]:
+    """For each parameter: its dtype, its fingerprint, and that in bfloat16, by which it is known in another dtype."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    marks = {x: [str(x.dtype), _mark(x), _mark(x.detach().to(torch.bfloat16))] for x in set(named.values())}
+    return {key: marks[x] for key, x in named.items()}
+
+
+def _mark(x: Tensor) -> int:
+    return int(Fingerprint.of(x).value)
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model's weights as the run found them.
+
+    Attributes:
+        marks: From `marks_of`.
+        is_lasting: Whether any later run can load them. Random ones only the same run is sure to draw again.
+        is_whole: Nothing trains, so all weights count, and not only frozen ones.
+        sources: For those that `method.checkpoint` has put over the model's own, the file that gives them.
+    """
+
+    marks: Mapping[str, list[Any]]
+    is_lasting: bool
+    is_whole: bool = False
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+    def record_for(self, model: nn.Module) -> Record | None:
+        """That of the weights which `model` does not train, and which still are as they were found."""
+        marks = {
+            key: self.marks[key]
+            for key, x in model.named_parameters(remove_duplicate=False)
+            if key in self.marks and (self.is_whole or not x.requires_grad) and _mark(x) == self.marks[key][1]
+        }
+        # Each file in a chain leads to the one before it, so the latest will do.
+        source = next((file for key, file in self.sources.items() if key in marks), None)
+        return {"format_version": FORMAT_VERSION, "source": source, "marks": marks} if marks else None
+
+    def out_of_checkpoint(self, state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+        """A learner's state without the base, whose average is the base too."""
+        if (record := self.record_for(model)) is None:
+            return state
+        average = state["average"] | {"means": without(state["average"]["means"], record)}
+        return state | {"model": without(state["model"], record), "average": average, "base": record}
+
+    def into_checkpoint(self, state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+        """The reverse. Raises if the base has changed."""
+        if (record := state.get("base")) is None:
+            return state
+        check_base(record, self.marks, "the checkpoint")
+        return state | {"model": filled(state["model"], record, model)}
+
+
+def without(state: Any, record: Record) -> Any:
+    """A `state_dict` less the weights of `record`."""
+    rest = copy.copy(state)  # with torch's metadata
+    for key in record["marks"]:
+        rest.pop(key, None)
+    return rest
+
+
+def filled(state: Any, record: Record, model: nn.Module) -> Any:
+    """A `state_dict` in which the model's own weights stand for those of `record`."""
+    whole = copy.copy(state)
+    whole.update({key: x for key, x in model.state_dict().items() if key in record["marks"]})
+    return whole
+
+
+def check_base(record: Any, marks: Mapping[str, list[Any]], place: object) -> None:
+    """Raise unless the weights that `place` has left out are among `marks`."""
+    if record["format_version"] != FORMAT_VERSION:
+        raise SettingError(f"The record of the base in {place} is of another version. Upgrade qgrad to read it.")
+    changed, dtypes = [], set()
+    for key, (dtype, exact, coarse) in record["marks"].items():
+        now = marks.get(key)
+        if now is None or (now[1] != exact if now[0] == dtype else now[2] != coarse):
+            changed.append(key)
+            dtypes |= {dtype.removeprefix("torch.")} if now is not None and now[0] != dtype else set()
+    if changed:
+        origin = f"{record['source']} and model.name" if record["source"] else "model.name"
+        raise SettingError(
+            f"The base model has changed since {place} was written, which holds no copy of it: {len(changed)} of its "
+            f"{len(record['marks'])} weights differ, such as {changed[0]}. Put back what {origin} held then; on the "
+            f"hub, model.revision names an earlier commit.{f' It was in model.dtype={min(dtypes)}.' if dtypes else ''}"
+        )
+
+
+def save_record(base: Base, folder: Path) -> None:
+    """For a run that only scores its model, and so may keep no file of it."""
+    record = {"format_version": FORMAT_VERSION, "source": None, "marks": base.marks}
+    with replacing(folder / FILE) as draft:
+        draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
+
+
+def check_record(base: Base | None, folder: Path) -> None:
+    """Raise if `base` is not the one that the run in `folder` scored."""
+    if base is not None and (path := folder / FILE).exists():
+        try:
+            check_base(json.loads(path.read_bytes()), base.marks, path)
+        except SettingError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise SettingError(f"{path} is damaged. Remove it, and the base model is taken on trust.") from None
