@@ -18,7 +18,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "method": ("session",),
     "model": ("input_shape", "num_classes", "vocabulary"),
     "observer": (),
-    "optimizer": ("params",),
+    "optimizer": ("params", "model"),
     "replacement": (),
     "scheduler": ("optimizer", "steps", "steps_per_epoch"),
 }

@@ -47,6 +47,7 @@ ADDED_KEYS = (
     AddedKey("trainer", "deterministic", True),
     AddedKey("trainer", "compare_every", 0),
     AddedKey("trainer", "keep", "auto"),
+    AddedKey("trainer", "autocast", None),
     AddedKey("method", "checkpoint", None),  # which a user's own method did not have
     AddedKey("method", "refit_preprocessing", False),
     AddedKey("quantizer", "estimator", None),

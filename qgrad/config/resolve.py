@@ -69,6 +69,8 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
             raise SettingError(f"The config needs '{key}'.")
     _order_rules(plain["policy"], given)
     _clear_unused_quantizer(plain, given)
+    if not isinstance(unresolved, dict) or "codecs" not in unresolved:  # a run's record says what it has used
+        _scale_fp16_loss(plain, given)
     _warn_of_idle_keys(plain, given)
     return plain
 
@@ -145,6 +147,15 @@ def _warn_of_idle_keys(plain: dict[str, Any], given: list[tuple[str, Any]]) -> N
     idle = [key for key, _ in given if key.partition(".")[0] in ("optimizer", "scheduler") or key in _FOR_TRAINING]
     if idle and _is_evaluation(_child(plain, "method")):
         warnings.warn(f"An evaluation does not train, so these have no effect: {', '.join(idle)}.", stacklevel=1)
+
+
+def _scale_fp16_loss(plain: dict[str, Any], given: list[tuple[str, Any]]) -> None:
+    """Small gradients vanish in float16, so there the loss scale is dynamic unless one is chosen."""
+    trainer = _child(plain, "trainer")
+    is_given = any(key == "trainer.loss_scale" or (key == "trainer" and "loss_scale" in value) for key, value in given)
+    is_default = not is_given and type(scale := trainer.get("loss_scale")) is float and scale == 1
+    if trainer.get("autocast") == "fp16" and is_default and not _is_evaluation(_child(plain, "method")):
+        trainer["loss_scale"] = "dynamic"
 
 
 def _clear_unused_quantizer(plain: dict[str, Any], given: list[tuple[str, Any]]) -> None:

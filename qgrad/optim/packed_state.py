@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from qgrad.common.sharding import is_sharded
 from qgrad.optim.settings import ParameterSettings
-from qgrad.optim.state.inventory import is_torchs_own
+from qgrad.optim.state.inventory import is_known
 from qgrad.optim.state.packed_tensor import PackedTensor
 
 # So many values are unpacked at once, or one parameter's if that has more.
@@ -21,9 +21,7 @@ _LEAST_IN_ARENA = 2**12  # the allocator has smaller pieces at hand
 
 def updates_independently(optimizer: Optimizer, stock_class: type[Optimizer]) -> bool:
     """Whether stepping the parameters a few at a time is the same as stepping them all."""
-    return getattr(
-        optimizer, "independent_parameters", is_torchs_own(stock_class) and stock_class is not torch.optim.LBFGS
-    )
+    return getattr(optimizer, "independent_parameters", is_known(stock_class) and stock_class is not torch.optim.LBFGS)
 
 
 def warn_of_limits(

@@ -193,7 +193,7 @@ class QuantizedOptimizer(Optimizer):
     def _packs_without_fusing(self) -> bool:
         """Whether the state is packed by the reference step, though the fused one could take it."""
         stepper = self._stepper
-        if stepper.fuses or not stepper.packs:
+        if stepper.fuses or not stepper.packs or not has_formula(stepper.stock_class):
             return False
         routes = routes_of(stepper, self, list(stepper.planner.settings_of(self)))
         return any(isinstance(way, Fusion) and way.recipe is not None for _, _, way in routes)

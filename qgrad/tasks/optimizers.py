@@ -1,12 +1,14 @@
-"""torch's optimizers as config choices."""
+"""The optimizers that a config can choose."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from torch import optim
+from torch import Tensor, nn, optim
 
-from qgrad.errors import SettingError, check_number
-from qgrad.registry import register
+from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
+from qgrad.optim.muon import ADJUSTMENTS, NS_DTYPES, Muon
+from qgrad.registry import register, register_yielding
+from qgrad.tasks.hidden_matrices import hidden_matrices
 
 
 def _make(cls: type[optim.Optimizer], params: Any, **settings: Any) -> optim.Optimizer:
@@ -93,3 +95,56 @@ def rmsprop(
 ) -> optim.Optimizer:
     """`torch.optim.RMSprop`. Its buffers are square_avg and, with momentum, momentum_buffer."""
     return _make(optim.RMSprop, params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+
+
+@register_yielding("optimizer", "muon")
+def muon(
+    params: Any,
+    model: nn.Module,
+    lr: float = 1e-3,
+    weight_decay: float = 0.01,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    ns_steps: int = 5,
+    ns_dtype: str = "bf16",
+    adjust_lr: str = "match_rms_adamw",
+    adamw_lr: float | None = None,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> optim.Optimizer:
+    """Muon for the hidden matrices among `params`, and AdamW for the rest, as one optimizer.
+
+    The matrices' buffer is momentum_buffer. Those of the rest are exp_avg and exp_avg_sq.
+
+    Args:
+        params: Parameters of `model`, or groups of them, as torch's optimizers take them.
+        ns_steps, ns_dtype: The Newton-Schulz iterations, and whether they run in bf16 or fp32.
+        adjust_lr: The factor on a matrix's rate: match_rms_adamw, with which AdamW's rates serve, or original.
+        adamw_lr, betas, eps: For the rest. Their rate is `lr` by default.
+        include, exclude: Patterns of parameter names, to add to the hidden matrices and to take from them.
+    """
+    check_flag("nesterov", nesterov)
+    check_whole("ns_steps", ns_steps, 1, 99)
+    check_choice("ns_dtype", ns_dtype, NS_DTYPES)
+    check_choice("adjust_lr", adjust_lr, ADJUSTMENTS)
+    check_number("adamw_lr", adamw_lr or 0)
+    layouts, given, groups = hidden_matrices(model, include, exclude), list(params), []
+    for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        by_layout: dict[str | None, list[Any]] = {}
+        for entry in [group["params"]] if isinstance(group["params"], Tensor) else group["params"]:
+            parameter = entry[1] if isinstance(entry, tuple) else entry
+            by_layout.setdefault(layouts.get(parameter) if parameter.requires_grad else None, []).append(entry)
+        for layout, entries in by_layout.items():
+            rate = {"lr": adamw_lr} if layout is None and adamw_lr is not None else {}
+            groups.append(rate | group | {"params": entries, "layout": layout})
+    if not any(group["layout"] for group in groups):
+        raise SettingError(
+            "muon finds no hidden matrix to train. Name some, as in optimizer.include=['fc*'], or use optimizer=adamw."
+        )
+    groups.sort(key=lambda group: group["layout"] is None)  # the first group's rate is the one that is logged
+    own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "ns_dtype": ns_dtype}
+    return _make(
+        Muon, groups, lr=lr, weight_decay=weight_decay, adjust_lr=adjust_lr, betas=_betas(betas), eps=eps, **own
+    )

@@ -3,12 +3,20 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from qgrad.errors import check_number, check_whole
-from qgrad.registry import register
+from qgrad.errors import check_choice, check_number, check_whole
+from qgrad.registry import register, register_yielding
+
+# By the share of a decay that has passed, the share of the drop that is still to come.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 def _schedule(optimizer: Optimizer, steps: int, warmup_steps: int, factor: Callable[[int], float]) -> LRScheduler:
@@ -71,5 +79,38 @@ def cosine(optimizer: Optimizer, steps: int, final: float = 0.0, warmup_steps: i
     def factor(done: int) -> float:
         progress = max(0, done - warmup_steps) / max(1, steps - warmup_steps)
         return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+
+    return _schedule(optimizer, steps, warmup_steps, factor)
+
+
+@register_yielding("scheduler", "wsd")
+def wsd(
+    optimizer: Optimizer,
+    steps: int,
+    warmup_steps: int = 100,
+    decay_share: float = 0.2,
+    decay: str = "linear",
+    final: float = 0.0,
+) -> LRScheduler:
+    """Warm-up, stable, decay: the full rate until the last `decay_share` of the steps, then down to `final` times it.
+
+    Args:
+        decay: Its shape: linear, cosine, or sqrt for one minus the root of its progress.
+    """
+    check_whole("warmup_steps", warmup_steps, 0)
+    check_number("decay_share", decay_share, 0, 1, ends="(]")
+    check_choice("decay", decay, _DECAYS)
+    check_number("final", final, 0, 1, ends="[]")
+    length = math.ceil(Fraction(str(decay_share)) * steps)  # in floats, 0.07 * 100 is over 7
+    if steps - length + 1 < warmup_steps <= steps:
+        warnings.warn(
+            f"The decay begins after {steps - length} steps, within the warm-up of {warmup_steps}, so the full rate is "
+            "never reached. Lower scheduler.warmup_steps or scheduler.decay_share.",
+            stacklevel=1,
+        )
+
+    def factor(done: int) -> float:
+        progress = min(1.0, (done - steps + length) / length)
+        return 1.0 if progress <= 0 else final + (1 - final) * _DECAYS[decay](progress)
 
     return _schedule(optimizer, steps, warmup_steps, factor)

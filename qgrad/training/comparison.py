@@ -15,8 +15,9 @@ from qgrad.metrics import meter
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.optim.quantize import QuantizedOptimizer
 from qgrad.site_table import SiteTable
-from qgrad.tasks.batches import Inputs, call
+from qgrad.tasks.batches import Inputs
 from qgrad.training.machine import ranks
+from qgrad.training.machine.autocast import forward
 from qgrad.training.machine.randomness import random_state, set_random_state
 
 _Note = Callable[[tuple[int, bool]], None]
@@ -26,11 +27,11 @@ class FloatTwin:
     """Collects the float gradient of one step.
 
     Its passes run on stand-ins for the parameters and copies of the buffers. So no `grad`, running statistic or hook
-    of DDP is touched.
+    of DDP is touched. They run under the same autocast as the real ones, so that the codecs alone make the difference.
     """
 
-    def __init__(self, model: nn.Module, loss_scale: float, is_compiled: bool) -> None:
-        self._model, self._loss_scale, self._is_compiled = model, loss_scale, is_compiled
+    def __init__(self, model: nn.Module, loss_scale: float, is_compiled: bool, autocast: str | None = None) -> None:
+        self._model, self._loss_scale, self._is_compiled, self._autocast = model, loss_scale, is_compiled, autocast
         self._device = next(model.parameters()).device
         self._twins = {p: nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
 
@@ -53,7 +54,7 @@ class FloatTwin:
         set_random_state(start, self._device)
         try:
             with meter.paused(), SiteTable(self._model).switched_off(), self._standing_in(buffers), _noting(replay):
-                (loss_of(call(self._model, inputs)) * self._loss_scale).backward()
+                (loss_of(forward(self._model, inputs, self._autocast, self._device)) * self._loss_scale).backward()
             if self._is_compiled and _has_drawn(start, self._device):
                 warnings.warn(
                     "A compiled model draws other dropout masks than the float pass of trainer.compare_every, so "

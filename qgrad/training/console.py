@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from qgrad.common.tables import format_folded
 from qgrad.nn import coverage
+from qgrad.optim.muon import Muon
 from qgrad.optim.quantize import QuantizedOptimizer
 from qgrad.training.machine import ranks
 from qgrad.training.session import Precision
@@ -35,9 +36,18 @@ def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision)
         tables.append("The optimizer stays in float.")
     if isinstance(optimizer, QuantizedOptimizer) and optimizer._packs_without_fusing():
         tables.append("With updates.fused=true, a step on this packed state is several times quicker.")
+    if isinstance(optimizer, Muon):
+        tables.append(_describe_muon(model, optimizer))
     if precision.saved is not None:
         tables.append(f"What is saved for the backward pass is held in {precision.saved}.")
     return "\n\n".join(tables)
+
+
+def _describe_muon(model: nn.Module, optimizer: Muon) -> str:
+    matrices = optimizer.matrices()
+    left = [name for name, x in model.named_parameters() if x.dim() > 1 and x.requires_grad and x not in matrices]
+    shown = ", ".join(left[:6]) + (f" and {len(left) - 6} more" if len(left) > 6 else "")
+    return f"Muon steps {len(matrices)} of the parameters, and AdamW the rest{f', such as {shown}' if left else ''}."
 
 
 def describe_result(summary: Mapping[str, Any], folder: Path) -> str:

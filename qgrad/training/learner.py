@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ from qgrad.nn.layers.shared_histories import reduce_with_gradients
 from qgrad.nn.quantizers.ranges import range_sources
 from qgrad.optim import LossScaler
 from qgrad.optim.exchange import GradientExchange
-from qgrad.tasks.batches import Batch, call
+from qgrad.tasks.batches import Batch
 from qgrad.tasks.objectives import Objective, empty_loss, logged_loss, training_loss
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.comparison import FloatTwin
 from qgrad.training.machine import ranks
+from qgrad.training.machine.autocast import forward
 from qgrad.training.machine.memory import memory_figures
+from qgrad.training.schedule import Timetable
 from qgrad.training.settings import TrainerSettings
 
 
@@ -53,6 +55,7 @@ class Phase:
     code_loss: Callable[[Tensor], Tensor] | None = None
     saved: Codec | None = None
     exchange: Exchange = Exchange()
+    timetable: Timetable = field(default_factory=lambda: Timetable({}, lambda change: None))
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,8 @@ class Learner:
         factors = weights.shares(of=weights.examples) if self._settings.reduction == "sum" else shares
         unread: dict[Any, Any] = {}  # each batch's loss by its number, and other figures by name
         scale, is_compiled = 1.0 if self._scaler is None else self._scaler.scale, bool(self._settings.compile)
-        twin = FloatTwin(phase.model, scale, is_compiled and not is_measured) if is_compared else None
+        autocast = self._settings.autocast
+        twin = FloatTwin(phase.model, scale, is_compiled and not is_measured, autocast) if is_compared else None
         self.steps += 1
         phase.optimizer.zero_grad()
         if self._exchange is not None and self._scaler is not None:
@@ -176,7 +180,8 @@ class Learner:
     def _backward(self, batch: Batch, weight: float, is_measured: bool) -> Tensor:
         (inputs, targets), phase = batch, self.phase
         with compress_saved(phase.saved) if phase.saved is not None or is_measured else nullcontext() as saved:
-            output = call(self._eager if is_measured else self._compiled, inputs)
+            model = self._eager if is_measured else self._compiled
+            output = forward(model, inputs, self._settings.autocast, targets.device)
             loss = training_loss(self._objective, output, targets) if weight else empty_loss(output)
         self._saved_bytes = saved.held_bytes if saved is not None else 0
         coded = loss if weight == 1 else loss * weight

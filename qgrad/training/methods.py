@@ -108,7 +108,8 @@ class PostTraining(Method):
             session.save("model_float.pt")
         session.quantize()
         if self.activation_bits:
-            calibrate(session.model, session.inputs(self.calibration_batches), self.observer)
+            with session.autocast():
+                calibrate(session.model, session.inputs(self.calibration_batches), self.observer)
         self.after_calibration(session)
 
     def after_calibration(self, session: Session) -> None:

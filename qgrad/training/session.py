@@ -5,7 +5,8 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,25 +29,28 @@ from qgrad.tasks.batches import Inputs, call, first_batch, moved
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
+from qgrad.training.machine.autocast import autocasting, warn_of_narrowing
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.machine.randomness import aside
 from qgrad.training.records.model_files import AVERAGE, FINAL, PACKED, ModelNote, kept_files, save_model, save_notes
+from qgrad.training.schedule import Key, Moment, Timetable, starts_of
 from qgrad.training.start import Start
 from qgrad.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The first policy, those that start at later epochs, the loss's quantizer and the codec of saved tensors."""
+    """The first policy, those that follow it and when, the loss's quantizer and the codec of saved tensors."""
 
     policy: Policy
-    schedule: Mapping[int, Policy]
+    schedule: Mapping[Key, Policy]
     loss: Quantizer | None
     saved: Codec | None
+    moments: Mapping[Key, Moment] = field(default_factory=dict)
 
     def without_replacing(self) -> "Precision":
         """For a model whose modules have been replaced already."""
-        schedule = {epoch: replace(policy, replace={}) for epoch, policy in self.schedule.items()}
+        schedule = {when: replace(policy, replace={}) for when, policy in self.schedule.items()}
         return replace(self, policy=replace(self.policy, replace={}), schedule=schedule)
 
 
@@ -84,7 +88,8 @@ class Session:
         self._is_quantized = self._told_unfired = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
-        self._schedule_epoch, self._configured = 0, signatures(self.model, with_calls=False)
+        self._change: Key = 0
+        self._configured = signatures(self.model, with_calls=False)
         self._restored: set[str] = set()
         self._notes: dict[str, ModelNote] = {}
         # An evaluation draws the random bits that the run drew whose model it scores.
@@ -102,13 +107,13 @@ class Session:
         """Fix the range of each observer that got none from `method.checkpoint`, on up to `count` training batches."""
         if chosen := [quantizer for name, quantizer in observed(self.model).items() if name not in self._restored]:
             ranks.say(f"Calibrating {len(chosen)} sites on the training split.")
-            with aside(self._trainer.device, self._trainer.seed):
+            with aside(self._trainer.device, self._trainer.seed), self.autocast():
                 calibrate_sites(self.model, chosen, self.inputs(count))
 
     def _find_sites(self) -> None:
         """So that an optimizer, the other ranks and a compiler all meet the sites of calls from the start."""
         if families_of(self.model):
-            with aside(self._trainer.device, self._trainer.seed):
+            with aside(self._trainer.device, self._trainer.seed), self.autocast():
                 find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
@@ -117,23 +122,41 @@ class Session:
         def before_epoch(epoch: int) -> None:
             if epoch > 1:
                 self._tell_unfired()
-            if self._is_quantized and epoch in precision.schedule:
-                set_policy(self.model, precision.schedule[epoch])
-                self._schedule_epoch, self._configured = epoch, signatures(self.model, with_calls=False)
-                self._find_sites()
-                # torch would make the codecs' changed constants symbolic, and fail on them.
-                if trainer.settings.compile:
-                    torch.compiler.reset()
 
-        parts, precision, trainer, first_epoch = self._parts, self._parts.precision, self._trainer, self._trainer.epoch
+        parts, precision, trainer = self._parts, self._parts.precision, self._trainer
+        steps, first_step = trainer.steps_for(epochs), trainer.step
+        starts = starts_of(precision.moments if self._is_quantized else {}, steps, trainer.steps_per_epoch)
+        for when, start in starts.items():
+            if isinstance(when, str) and start < steps:
+                ranks.say(f"policy.schedule.{when} holds from step {start + 1} of {steps}.")
+
+        def change(when: Key) -> None:
+            if trainer.step > first_step:
+                self._tell_unfired()
+            self._make_change(when)
+
         self._optimizer = parts.make_optimizer(self.model, lr, not self._is_quantized)
-        scheduler = parts.make_scheduler(self._optimizer, trainer.steps_for(epochs), trainer.steps_per_epoch)
+        self._warn_of_narrowing()
+        scheduler = parts.make_scheduler(self._optimizer, steps, trainer.steps_per_epoch)
         codecs: Any = (precision.loss, precision.saved, parts.exchange) if self._is_quantized else ()
-        self._average = trainer.fit(
-            Phase(self.model, self._optimizer, scheduler, before_epoch, *codecs), epochs
-        ).average
-        if self._is_quantized and (last := max(precision.schedule, default=0)) > trainer.epoch - first_epoch:
-            warnings.warn(f"Training ended before policy.schedule.{last} came.", stacklevel=1)
+        phase = Phase(self.model, self._optimizer, scheduler, before_epoch, *codecs)
+        self._average = trainer.fit(replace(phase, timetable=Timetable(starts, change)), epochs).average
+        if late := [when for when, start in starts.items() if start >= steps]:
+            warnings.warn(f"Training ended before policy.schedule.{late[-1]} came.", stacklevel=1)
+
+    def _make_change(self, when: Key) -> None:
+        precision = self._parts.precision
+        set_policy(self.model, precision.schedule[when] if when else precision.policy)
+        self._change, self._configured = when, signatures(self.model, with_calls=False)
+        self._find_sites()
+        self._warn_of_narrowing()
+        # torch would make the codecs' changed constants symbolic, and fail on them.
+        if self._trainer.settings.compile:
+            torch.compiler.reset()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context of `trainer.autocast`, for forward passes that a method makes itself."""
+        return autocasting(self._trainer.settings.autocast, self._trainer.device)
 
     def inputs(self, count: int | None = None) -> Iterator[Inputs]:
         """The inputs of up to `count` training batches, as for calibration."""
@@ -143,11 +166,12 @@ class Session:
         """Run the Meter on one forward pass, for a method that does not train the quantized model."""
         trainer = self._trainer
         if trainer.settings.measure_every:
-            with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed):
+            with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed), self.autocast():
                 call(self.model.eval(), next(self.inputs(1)))
 
     def score(self, prefix: str = "") -> dict[str, Any]:
         """Evaluate on the validation and test splits. The summary gets the scores, their keys led by `prefix`."""
+        self._warn_of_narrowing()
         scores = self._score(self.model, prefix)
         self._tell_unfired()
         return scores
@@ -165,7 +189,7 @@ class Session:
         """Record how the model stands that these files hold."""
         follows_config = signatures(self.model, with_calls=False) == self._configured
         step = self._steps_before + self._trainer.step
-        note = ModelNote(step, self._is_quantized, self._schedule_epoch, follows_config, signatures(self.model))
+        note = ModelNote(step, self._is_quantized, self._change, follows_config, signatures(self.model))
         self._notes |= dict.fromkeys(names, note)
         ranks.on_first(lambda: save_notes(self._notes, self.folder))
 
@@ -179,7 +203,8 @@ class Session:
             ranks.on_first(lambda: save_model(self.model, self.folder / FINAL))
             written.append(FINAL)
         if self._average is not None and self._average.count:
-            averaged = self._average.as_model(self.inputs())
+            with self.autocast():
+                averaged = self._average.as_model(self.inputs())
             self._score(averaged, "average/")
             if self.keeps("average"):
                 ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE))
@@ -215,6 +240,9 @@ class Session:
         }
         self._trainer.keep({prefix + key: value for key, value in scores.items()})
         return scores
+
+    def _warn_of_narrowing(self) -> None:
+        warn_of_narrowing(self._trainer.settings.autocast, self.model, self._optimizer)
 
     def _tell_unfired(self) -> None:
         if not self._told_unfired and (report := coverage(self.model)).unfired:

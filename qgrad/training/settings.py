@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from qgrad.errors import SettingError, check_choice, check_flag, check_number, check_whole
+from qgrad.training.machine.autocast import DTYPES
 from qgrad.training.machine.devices import find_device
 from qgrad.training.records.model_files import kept_files
 
@@ -20,7 +21,7 @@ class TrainerSettings:
         accumulate: The batches whose gradients make one step.
         reduction: Whether a step descends the mean or the sum of its examples' losses. The mean is logged.
         clip_norm: Scale the gradients down to at most this norm.
-        loss_scale: A factor on the loss that the optimizer divides out again, or dynamic.
+        loss_scale: A factor on the loss that the optimizer divides out again, or dynamic: the default under fp16.
         average_from: From the start of this epoch on, keep a float average of the weights, and score it too.
         average_every: Add the weights to that average every so many steps.
         average_decay: Make it an exponential average, in which the old one has this weight.
@@ -38,6 +39,7 @@ class TrainerSettings:
         workers: Processes that load batches. The batches do not depend on them.
         compile: Train through `torch.compile`: true, or the name of a back end.
         tf32: Let a GPU multiply float32 in TF32, which is faster but keeps only 11 significant bits.
+        autocast: bf16 or fp16: run every forward pass under `torch.autocast`.
         deterministic: On an accelerator, take algorithms that repeat to the bit, wherever torch has them.
     """
 
@@ -65,6 +67,7 @@ class TrainerSettings:
     workers: int = 0
     compile: Any = False
     tf32: bool = False
+    autocast: str | None = None
     deterministic: bool = True
 
     def __post_init__(self) -> None:
@@ -82,6 +85,8 @@ class TrainerSettings:
             check_flag(name, getattr(self, name))
         kept_files(self.keep, trains=True)
         check_choice("reduction", self.reduction, ("mean", "sum"))
+        if self.autocast is not None:
+            check_choice("autocast", self.autocast, DTYPES)
         if self.loss_scale != "dynamic":
             check_number("loss_scale (if not 'dynamic')", self.loss_scale, ends="()")
         if self.average_decay is not None:

@@ -16,12 +16,13 @@ from tqdm import tqdm
 from qgrad.common.readback import copied_at_once
 from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
-from qgrad.tasks.batches import Batch, call, cut, fingerprint, load, moved, sent
+from qgrad.tasks.batches import Batch, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import counted_targets, predictions, split_scores
 from qgrad.training.chance import chance_scores, count_classes
 from qgrad.training.learner import Learner, Phase, Weights
 from qgrad.training.machine import ranks
+from qgrad.training.machine.autocast import forward
 from qgrad.training.machine.randomness import aside, random_state, set_random_state
 from qgrad.training.machine.signals import HeldSignals
 from qgrad.training.records.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
@@ -112,7 +113,7 @@ class Trainer:
 
         A step in which no target counts has no loss.
         """
-        settings, model = self.settings, learner.phase.model
+        settings, model, timetable = self.settings, learner.phase.model, learner.phase.timetable
         while learner.steps < steps:
             epochs_done, done = divmod(learner.steps, self.steps_per_epoch)
             if not done:
@@ -124,6 +125,7 @@ class Trainer:
             own = [part.tensor_split(ranks.count())[ranks.index()] for part in parts] if ranks.count() > 1 else parts
             batches = self._load("train", own, self.epoch)
             for _ in range(0, len(parts), settings.accumulate):
+                timetable.move_to(timetable.due_after(learner.steps))
                 outcome = self._step(learner, list(itertools.islice(batches, settings.accumulate)))
                 if settings.average_from is not None:
                     since = learner.steps - (settings.average_from - 1) * self.steps_per_epoch
@@ -198,7 +200,8 @@ class Trainer:
             own, own_counts, classes = [], [], Counter[int]()
             for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
                 inputs, targets = self._on_device(batch)
-                own.append(objective.rows(predictions(call(model, inputs)), targets))
+                output = forward(model, inputs, self.settings.autocast, self.device)
+                own.append(objective.rows(predictions(output), targets))
                 own_counts.append(counted_targets(objective, batch[1]))
                 classes.update(count_classes(objective, batch[1]) if split == "val" else {})
         self.scores |= chance_scores(sum(ranks.gather(classes), Counter()))
@@ -222,7 +225,7 @@ class Trainer:
         state = learner.state_dict() | {"step": self.step, "epoch": self.epoch, "scores": self.scores}
         state |= {"losses": self._losses, "meter": self.meter.sums(), "random": ranks.gather(random_state(self.device))}
 
-        state["data"] = self._fingerprint
+        state |= {"data": self._fingerprint, "schedule": learner.phase.timetable.in_force}
 
         def write() -> None:
             for logger in self.loggers:
@@ -238,8 +241,9 @@ class Trainer:
             )
         if state["steps"] > steps:
             raise SettingError(f"The run has taken {state['steps']} steps, so it cannot end after {steps}.")
-        for epoch in range(math.ceil(state["steps"] / self.steps_per_epoch)):
-            learner.phase.before_epoch(epoch + 1)
+        # The state is that of the policy that was in force. In a run of another length, another may be due next.
+        timetable = learner.phase.timetable
+        timetable.move_to(state.get("schedule", timetable.due_after(state["steps"] - 1)))
         learner.load_state_dict(state)
         self.step, self.epoch, self.scores, self._losses = (state[key] for key in ("step", "epoch", "scores", "losses"))
         self.meter = Meter()

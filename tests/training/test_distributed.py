@@ -23,6 +23,16 @@ STOCHASTIC = ["model=mlp", "model.dropout=0.1", "updates.weights=q2.8:sr", "buff
 PLAIN = ["model=mlp", "quantizer.forward=fp32", "quantizer.backward=fp32", "trainer.epochs=1", "trainer.batch_size=99"]
 EXCHANGING = [*STOCHASTIC, "exchange.codec=int4@64:sr", "trainer.accumulate=2", "trainer.loss_scale=dynamic"]
 EXCHANGING += ["quantizer=int8", "+quantizer.observer=moving_average"]  # the only buffers, made in the first pass
+MUON = [
+    "model=mlp",
+    "model.hidden=[16,16]",
+    "optimizer=muon",
+    "buffers=8bit",
+    "updates.packed=true",
+    "trainer.epochs=1",
+]
+MUON += ["trainer.autocast=fp16", "policy=fp8_recipe", "+policy.schedule.a={step:4,default:{matmuls:mxfp8}}"]
+MUON += ["+policy.schedule.b={share:0.5,default:{matmuls:fp8}}", "+policy.schedule.c={share:0.9,default:null}"]
 WATCHED = ["trainer.compare_every=7", "trainer.measure_every=10"]
 
 
@@ -72,10 +82,14 @@ def run_on_each_rank():
     run("plain", *PLAIN, "trainer.compare_every=5")
     run("whole", *EXCHANGING, *WATCHED)
     run("unwatched", *EXCHANGING)
+    run("muon", *MUON)
     Learner.step = step_after_signal
+    run("muon_cut", *MUON)
+    statuses["muon's first try"] = statuses["muon_cut"]
     run("cut", *EXCHANGING, *WATCHED)
     statuses["first try"], Learner.step = statuses["cut"], step
     run("cut", *EXCHANGING, *WATCHED)
+    run("muon_cut", *MUON)
     run("qat", "method=qat", "method.observer=lsq", "trainer.max_steps=3")
     statuses["eval"] = main(["eval", "whole", "hydra.run.dir=eval"])
     for seeds in ("1", "0,1"):
@@ -100,7 +114,7 @@ def runs(tmp_path_factory):
 class TestTwoRanks:
     def test_they_agree_on_each_outcome(self, runs):
         expected = {"plain": 0, "whole": 0, "first try": 130, "cut": 0, "qat": 0, "smaq": 2, "diverged": 0}
-        expected |= {"eval": 0, "grown": 0, "unwatched": 0}
+        expected |= {"eval": 0, "grown": 0, "unwatched": 0, "muon": 0, "muon_cut": 0, "muon's first try": 130}
         assert read(runs, "statuses0.json") == read(runs, "statuses1.json") == expected
         assert read(runs / "diverged")["status"] == "diverged"
 
@@ -122,6 +136,11 @@ class TestTwoRanks:
 
     def test_they_score_their_run_again_to_the_bit(self, runs):
         assert all(read(runs / "eval")[key] == read(runs / "whole")[key] for key in ("val/loss", "test/loss"))
+
+    def test_muon_under_autocast_and_a_schedule_goes_on_to_the_bit(self, runs):
+        assert read(runs / "muon_cut") == read(runs / "muon")
+        assert read(runs / "muon", "models.json")["files"]["model.pt"]["schedule_epoch"] == "c"
+        torch.testing.assert_close(weights(runs / "muon_cut"), weights(runs / "muon"), rtol=0, atol=0)
 
     def test_their_sweep_grows(self, runs):
         assert [path.parent.name for path in sorted(runs.glob("grown/*/run.json"))] == ["0", "1"]

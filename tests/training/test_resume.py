@@ -275,3 +275,21 @@ def test_going_on_with_the_nvfp4_of_another_release_is_warned_of(cli, choice):
     path.write_text("".join(line for line in lines if line.strip() != "revision: 2"))
     run = cli(*longer, steps=2)
     assert run.status == 0 and run.err.count("another release, and differs in NVFP4's block scales") == 1
+
+
+def test_muon_under_autocast_around_each_change_of_a_schedule(cli, at_step, tmp_path):
+    arguments = "model=mlp", "model.hidden=[16,16]", "data.limit=160", "trainer.batch_size=16", "policy=fp8_recipe"
+    arguments += "trainer.accumulate=2", "trainer.epochs=2", "trainer.checkpoint_every=1", "model.dropout=0.1"
+    arguments += "optimizer=muon", "buffers=4bit", "updates.packed=true", "trainer.clip_norm=1", "trainer.autocast=fp16"
+    arguments += "scheduler=wsd", "scheduler.warmup_steps=2", "trainer.compare_every=3", "trainer.measure_every=4"
+    arguments += (
+        "+policy.schedule.a={step:3,default:{matmuls:nvfp4}}",
+        "+policy.schedule.b={share:0.7,default:{matmuls:fp8}}",
+    )
+    whole = cli(*arguments, steps=None)
+    assert whole.summary()["train/skipped_steps"] < 5
+    for steps_taken in (2, 1, 2, 2, 1):  # it stops after steps 2, 3, 5, 7 and 8
+        at_step(steps_taken + 1, crash)
+        assert cli(*arguments, steps=None, folder=tmp_path / "cut").status == 130
+    assert "checkpoint at step 8" in cli(*arguments, steps=None, folder=tmp_path / "cut").out
+    assert outcome(tmp_path / "cut") == outcome(whole.folder)

@@ -61,7 +61,7 @@ def _is_policys(slot: str, trace: Trace) -> bool:
     if not slot.startswith("policy.") or slot.endswith(".backward") != trace.is_backward:
         return False
     role = re.sub(r"\.(forward|backward)$", "", slot).rpartition(".")[2]
-    is_scheduled_word = re.fullmatch(r"policy\.schedule\.\d+\.(forward|backward)", slot)
+    is_scheduled_word = re.fullmatch(r"policy\.schedule\.[^.]+\.(forward|backward)", slot)
     return bool(is_scheduled_word) or role in (trace.parameter, trace.role.rpartition(".")[2].rstrip("0123456789"))
 
 

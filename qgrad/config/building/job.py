@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from qgrad import registry
 from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
 from qgrad.config.building.planned import check_planned_for, layers_in
-from qgrad.config.building.precision import build_precision, check_beside_recipe
+from qgrad.config.building.precision import build_precision, check_beside_recipe, check_timing
 from qgrad.config.building.slots import Slots
 from qgrad.config.building.tasks import build_model
 from qgrad.config.building.updates import OptimizerMaker
@@ -39,6 +39,7 @@ from qgrad.training.methods import FunctionMethod, Method, common_settings
 from qgrad.training.records.model_files import IN_FLOAT
 from qgrad.training.session import Parts, Precision
 from qgrad.training.settings import TrainerSettings
+from qgrad.training.trainer import Trainer
 
 Config = Mapping[str, Any]
 
@@ -103,6 +104,8 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
     with warnings.catch_warnings(action="ignore"):
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
+    if precision.schedule:
+        check_timing(precision, Trainer(data, settings, seed), method.epochs_quantized(settings.epochs))
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
     return Job(parts, method, data, settings, seed, sites), slots.record
 

@@ -108,12 +108,12 @@ def _differing(group: str, theirs: Config, ours: Config) -> list[str]:
     return [f"{group}.{key}={value}" for key, value in theirs[group].items() if ours[group].get(key) != value]
 
 
-def _forward(config: Config, schedule_epoch: int) -> tuple[Any, ...]:
+def _forward(config: Config, schedule_epoch: int | str) -> tuple[Any, ...]:
     """The settings that decide a forward pass."""
     return *as_scored(config, schedule_epoch), [config["method"].get(key) for key in BITS_KEYS]
 
 
-def as_scored(config: Config, schedule_epoch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def as_scored(config: Config, schedule_epoch: int | str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `quantizer` and the `policy` once the schedule has come so far, without what only training uses."""
     quantizer, policy = after_schedule(config, schedule_epoch)
     leaves = list(_leaves(policy := policy | {"loss": None}))

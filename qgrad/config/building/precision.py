@@ -12,7 +12,9 @@ from qgrad.nn.calls.attention import TENSORS
 from qgrad.nn.products.recipes import OPERANDS, Matmuls, as_matmuls
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES
 from qgrad.nn.rules.policy import ROLES
+from qgrad.training.schedule import UNITS, Key, read_schedule, starts_of
 from qgrad.training.session import Precision
+from qgrad.training.trainer import Trainer
 
 Config = Mapping[str, Any]
 
@@ -30,15 +32,31 @@ def build_precision(config: Config, slots: Slots, epochs: int) -> Precision:
     if loss is not None:
         loss.tag = "loss"
     schedule, saved = {}, slots.codec("saved", config["saved"])
-    for epoch, change in sorted(_by_epoch(node.get("schedule") or {}, epochs).items()):
-        setting = f"policy.schedule.{epoch}"
+    changes = read_schedule(node.get("schedule"))
+    for when, (moment, change) in changes.items():
+        setting = f"policy.schedule.{when}"
+        if not 1 <= (moment.value if moment.unit == "epoch" else 1) <= epochs:
+            raise SettingError(f"{setting} never comes: the quantized model trains for {epochs} epochs.")
+        if isinstance(change, Mapping) and (units := [unit for unit in UNITS if unit in change]):
+            raise SettingError(
+                f"{setting} is named for its epoch, so it takes no {units[0]}. Give it another name, as in "
+                f"+policy.schedule.late.{units[0]}={change[units[0]]}."
+            )
         check_keys(change, _CHANGE_KEYS, setting)
         if codecs := {way: change[way] for way in ("forward", "backward") if way in change}:
             quantizer = {**quantizer, **codecs}
             slots = slots.with_quantizer(setting, quantizer)
         node = _merged(node, {key: change[key] for key in ("rules", "default") if key in change})
-        schedule[epoch] = _build_policy(setting, node, slots)
-    return Precision(first, schedule, loss, saved)
+        schedule[when] = _build_policy(setting, node, slots)
+    return Precision(first, schedule, loss, saved, {when: moment for when, (moment, _) in changes.items()})
+
+
+def check_timing(precision: Precision, trainer: Trainer, epochs: int) -> None:
+    """What only the size of the data can tell of a schedule: that its changes come, and in their order."""
+    most = epochs * trainer.steps_per_epoch
+    for when, start in starts_of(precision.moments, trainer.steps_for(epochs), trainer.steps_per_epoch).items():
+        if start >= most:
+            raise SettingError(f"policy.schedule.{when} never comes: {epochs} epochs have only {most} steps.")
 
 
 def check_beside_recipe(config: Config, precision: Precision, slots: Slots) -> None:
@@ -63,24 +81,16 @@ def check_beside_recipe(config: Config, precision: Precision, slots: Slots) -> N
         )
 
 
-def after_schedule(config: Config, last_epoch: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `quantizer` and the `policy` once the schedule's changes up to that epoch are made, and without the rest."""
+def after_schedule(config: Config, last: Key) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `quantizer` and the `policy` once the schedule's changes up to that one are made, and without the rest."""
     quantizer, node = dict(config["quantizer"]), config["policy"]
-    for epoch, change in sorted((int(epoch), change) for epoch, change in (node.get("schedule") or {}).items()):
-        if epoch <= last_epoch:
-            quantizer |= {way: change[way] for way in ("forward", "backward") if way in change}
-            node = _merged(node, {key: change[key] for key in ("rules", "default") if key in change})
+    for when, (_, change) in read_schedule(node.get("schedule")).items() if last else ():
+        quantizer |= {way: change[way] for way in ("forward", "backward") if way in change}
+        node = _merged(node, {key: change[key] for key in ("rules", "default") if key in change})
+        if when == last:
+            break
     rules = {name: rule for name, rule in (node.get("rules") or {}).items() if rule is not None}
     return quantizer, {**node, "rules": rules, "schedule": {}}
-
-
-def _by_epoch(schedule: Any, epochs: int) -> dict[int, Any]:
-    if not isinstance(schedule, Mapping):
-        raise SettingError("policy.schedule must map epochs to changes, as in +policy.schedule.5.forward=q4.4.")
-    for epoch in schedule:
-        if not str(epoch).isdecimal() or not 1 <= int(epoch) <= epochs:
-            raise SettingError(f"policy.schedule.{epoch} never comes: the quantized model trains for {epochs} epochs.")
-    return {int(epoch): change for epoch, change in schedule.items()}
 
 
 def _merged(node: Config, change: Config) -> Config:

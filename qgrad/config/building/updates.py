@@ -15,6 +15,7 @@ from qgrad.metrics.site import parameter_sites
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.selection import check_type_name, has_type, layers_of
 from qgrad.optim import quantize_optimizer
+from qgrad.optim.muon import Muon
 from qgrad.optim.settings import SETTINGS, is_kahan, resolve
 from qgrad.optim.state.buffers import SECOND_MOMENTS, kept_positive
 
@@ -103,7 +104,10 @@ class OptimizerMaker:
         ):
             raise SettingError("updates.groups freezes every parameter. To score without training, use method=eval.")
         own_rates = {id(p): group["lr"] for group in groups if "lr" in group for _, p in group["params"]}
-        optimizer = build_choice(self._config, "optimizer", params=groups)
+        optimizer = build_choice(self._config, "optimizer", params=groups, model=model)
+        if isinstance(optimizer, Muon):  # its adamw_lr is a rate of their own too
+            apart = [group for group in optimizer.param_groups if group["lr"] != optimizer.defaults["lr"]]
+            own_rates |= {id(p): group["lr"] for group in apart for p in group["params"]}
         self._check_takes_rates(optimizer)
         usual = optimizer.defaults.get("lr")
         for group in optimizer.param_groups if lr is not None else ():  # a group's own keeps its ratio to the usual one

@@ -60,7 +60,9 @@ def _config_to_plan(overrides: Sequence[str], config_dir: str | None) -> Config:
     if config["policy"].get("schedule") or config["trainer"]["resume"]:
         raise SettingError("A plan is for one whole run in one set of formats. Drop policy.schedule or trainer.resume.")
     if config["trainer"]["loss_scale"] == "dynamic":
-        raise SettingError("A dynamic loss scale would move the gradients from their planned ranges. Drop it.")
+        raise SettingError(
+            "A dynamic loss scale would move the gradients from their planned ranges. Give trainer.loss_scale a number."
+        )
     return config
 
 

@@ -23,6 +23,7 @@ from qgrad.errors import SettingError
 from qgrad.nn import quantize_model
 from qgrad.tasks.batches import Inputs, moved
 from qgrad.tasks.trained_on import TrainedOn
+from qgrad.training.machine.autocast import autocasting
 from qgrad.training.machine.randomness import aside
 from qgrad.training.methods import Evaluation
 from qgrad.training.records.preprocessing_files import load_preprocessing
@@ -48,6 +49,10 @@ class LoadedRun:
     classes: tuple[str, ...] | None
     target: tuple[float, float] | None
     _trained_on: TrainedOn = field(repr=False)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The context that the model was scored in: that of `trainer.autocast`, if the run had any."""
+        return autocasting(self.config["trainer"]["autocast"], next(self.model.parameters()).device)
 
     def prepare(self, raw: Any) -> Inputs:
         """Raw rows, images or texts as a batch for the model, on its device, preprocessed as its training data was."""

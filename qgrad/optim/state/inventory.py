@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from qgrad.codecs import Codec
 from qgrad.errors import SettingError, choices
+from qgrad.optim.muon import Muon
 from qgrad.optim.settings import SETTINGS, ParameterSettings
 from qgrad.optim.state.buffers import float_tensors, is_second_moment
 
@@ -114,14 +115,14 @@ def describe(parameter: Tensor, state: Mapping[str, Any]) -> Buffers:
     return buffers
 
 
-def is_torchs_own(cls: type[Optimizer]) -> bool:
-    """Muon names the package as its module, and the others their files."""
-    return f"{cls.__module__}.".startswith("torch.optim.")
+def is_known(cls: type[Optimizer]) -> bool:
+    """Whether it is qgrad's or torch's own. torch's Muon names the package as its module, and the others files."""
+    return cls is Muon or f"{cls.__module__}.".startswith("torch.optim.")
 
 
 def _try_out(cls: type[Optimizer], group: Mapping[str, Any], dims: int) -> Buffers | None:
-    """Step a tiny parameter. Only torch's own optimizers are tried: a foreign one's step may have side effects."""
-    if not is_torchs_own(cls):
+    """Step a tiny parameter. Only known optimizers are tried: a foreign one's step may have side effects."""
+    if not is_known(cls):
         return None
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
         parameter = torch.ones((2,) * max(dims, 1), dtype=torch.float32, device="cpu", requires_grad=True)

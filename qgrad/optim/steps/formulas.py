@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from qgrad.kernels.steps import Arithmetic, Coefficients
+from qgrad.optim.muon import Muon
 from qgrad.optim.state.inventory import stock_step
 
 Group = Mapping[str, Any]
@@ -26,8 +27,12 @@ def has_formula(stock_class: type[Optimizer]) -> bool:
     )
 
 
-def formula_of(stock_class: type[Optimizer], group: Group, reads_coded: bool) -> Formula:
-    """That of a group as it stands."""
+def formula_of(stock_class: type[Optimizer], group: Group, reads_coded: bool) -> Formula | None:
+    """That of a group as it stands, if it has one."""
+    if stock_class is Muon and not group["layout"]:
+        stock_class, group = AdamW, {**group, "decoupled_weight_decay": True, "amsgrad": False}
+    if not has_formula(stock_class):
+        return None
     decay = "gradient" if group["weight_decay"] else None
     if issubclass(stock_class, SGD):
         has_momentum = bool(group["momentum"])
@@ -40,7 +45,7 @@ def formula_of(stock_class: type[Optimizer], group: Group, reads_coded: bool) ->
 
 def coefficients_of(formula: Formula, group: Group, count: float, factor: float) -> Coefficients:
     """For a parameter's `count`-th step, with `factor` on its gradient."""
-    rate, decay, sign = float(group["lr"]), float(group["weight_decay"]), -1.0 if group["maximize"] else 1.0
+    rate, decay, sign = float(group["lr"]), float(group["weight_decay"]), -1.0 if group.get("maximize") else 1.0
     if formula.arithmetic.rule == "sgd":
         return Coefficients(factor, sign, decay, rate, float(group["momentum"]), 1 - group["dampening"]).rounded()
     first, second = map(float, group["betas"])

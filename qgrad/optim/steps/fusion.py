@@ -17,7 +17,7 @@ from qgrad.kernels.layout import groups_of
 from qgrad.kernels.steps import Recipe, Storage
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
-from qgrad.optim.steps.formulas import Formula, Group, formula_of, has_formula
+from qgrad.optim.steps.formulas import Formula, Group, formula_of
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 recipe_of = functools.lru_cache(maxsize=256)(Recipe)
@@ -61,9 +61,9 @@ def storage_of(codec: Codec | None, dtype: torch.dtype, packs: bool = False) -> 
 def routes_of(stepper: Stepper, optimizer: Optimizer, members: list[ParameterSettings]) -> Iterator[Route]:
     """Those of all the optimizer's members. What cannot be fused is told, once for each reason."""
     ways: dict[tuple[Any, ...], Fusion | str] = {}
-    left, is_known = iter(members), has_formula(stepper.stock_class)
+    left = iter(members)
     for group in optimizer.param_groups:
-        formula = formula_of(stepper.stock_class, group, stepper.reads_coded) if is_known else None
+        formula = formula_of(stepper.stock_class, group, stepper.reads_coded)
         unusual = next((name for name in ("differentiable", "capturable") if group.get(name)), None)
         for _, member in zip(group["params"], left, strict=False):
             parameter, weights, held = member.parameter, member.weights, member.accumulator

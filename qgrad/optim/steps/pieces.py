@@ -16,6 +16,7 @@ from qgrad.kernels import dispatch
 from qgrad.kernels.random import key_from
 from qgrad.kernels.steps import Storage
 from qgrad.optim.master_weights import standing_in
+from qgrad.optim.muon import Muon
 from qgrad.optim.packed_state import Arena
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.packed_tensor import PackedTensor
@@ -33,7 +34,7 @@ _ELEMENTWISE = (
 def goes_in_pieces(stepper: Stepper, optimizer: Optimizer, member: ParameterSettings) -> bool:
     """Whether the pieces give the whole parameter's bits, and are worth it."""
     parameter, gradient = member.parameter, member.parameter.grad
-    if parameter.numel() <= PIECE or gradient is None or stepper.stock_class not in _ELEMENTWISE:
+    if parameter.numel() <= PIECE or gradient is None or not _is_elementwise(stepper, optimizer, parameter):
         return False
     # In 16 bits, torch rounds the last few values of a run otherwise than the rest.
     is_plain = parameter.is_cpu and dispatch.can_address(parameter) and member.step_dtype() is torch.float32
@@ -51,6 +52,12 @@ def goes_in_pieces(stepper: Stepper, optimizer: Optimizer, member: ParameterSett
         and all(_is_readable(entry, buffers.codec_for(name, True), parameter) for name, entry in held.items())
         and all(x.is_contiguous() for x in state.values() if isinstance(x, Tensor))
     )
+
+
+def _is_elementwise(stepper: Stepper, optimizer: Optimizer, parameter: Tensor) -> bool:
+    if stepper.stock_class is Muon:  # Newton-Schulz needs the whole matrix
+        return isinstance(optimizer, Muon) and parameter not in optimizer.matrices()
+    return stepper.stock_class in _ELEMENTWISE
 
 
 def _is_readable(entry: Any, codec: Codec | None, parameter: Tensor) -> bool:

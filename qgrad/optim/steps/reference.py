@@ -16,7 +16,7 @@ from qgrad.optim.master_weights import cast_buffers, standing_in
 from qgrad.optim.packed_state import Arena, in_batches, showing_only, updates_independently
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.buffers import float_tensors
-from qgrad.optim.state.inventory import is_torchs_own
+from qgrad.optim.state.inventory import is_known
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.pieces import PIECE, goes_in_pieces, step_in_pieces
 from qgrad.optim.steps.transfers import Transfers
@@ -101,7 +101,7 @@ class ReferenceStep:
         """Between steps, buffers without a codec have the parameter's dtype, as they would in a stock optimizer."""
         widened = self.stepper.widened
         # A fused step leaves coded buffers in float32. A foreign optimizer may have dtypes of its own.
-        is_stock = is_torchs_own(self.stepper.stock_class)
+        is_stock = is_known(self.stepper.stock_class)
         narrow = [
             m
             for m in members

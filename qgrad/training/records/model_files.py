@@ -40,14 +40,14 @@ class ModelNote:
 
     Attributes:
         step: With the seed, it has chosen the random bits of the scores.
-        schedule_epoch: The last epoch of `policy.schedule` that had come, or 0.
+        schedule_epoch: The epoch or the name of the change of `policy.schedule` that was in force, or 0.
         follows_config: False if the run's method has given it other quantizers than the config's.
         sites: By the name of each quantizer, what its range depends on. None if that was not recorded.
     """
 
     step: int = 0
     is_quantized: bool = True
-    schedule_epoch: int = 0
+    schedule_epoch: int | str = 0
     follows_config: bool = True
     sites: Mapping[str, str] | None = None
 

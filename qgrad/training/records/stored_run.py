@@ -11,6 +11,7 @@ from qgrad.run_format import with_defaults
 from qgrad.training.records.checkpoints import checkpoints_in
 from qgrad.training.records.folder import read_record
 from qgrad.training.records.model_files import FINAL, IN_FLOAT, PACKED, ModelNote, load_notes
+from qgrad.training.schedule import last_change
 
 _PATH_KEYS = {
     "data": ("path", "val_path", "test_path", "root"),
@@ -83,9 +84,8 @@ class StoredRun:
             return self._notes[0][name]
         if name == IN_FLOAT:
             return ModelNote(is_quantized=False)
-        come = [int(epoch) for epoch in self.config["policy"].get("schedule") or ()]
-        last = max((epoch for epoch in come if epoch <= self.summary.get("epoch", 0)), default=0)
-        return ModelNote(step=self.summary.get("step", 0), schedule_epoch=last)
+        step, epoch = self.summary.get("step", 0), self.summary.get("epoch", 0)
+        return ModelNote(step=step, schedule_epoch=last_change(self.config["policy"].get("schedule"), step, epoch))
 
     @property
     def is_an_evaluation(self) -> bool:

@@ -1,0 +1,69 @@
+"""Forward passes under `trainer.autocast`, and the codecs whose values that rounds a second time."""
+
+import re
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from qgrad.codecs.capacity import warn_if_too_narrow
+from qgrad.nn.calls.layer_calls import CALLS
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.nn.rules.selection import layers_of
+from qgrad.optim.quantize import QuantizedOptimizer
+from qgrad.tasks.batches import Inputs, call
+from qgrad.tasks.objectives import WithAuxiliary, predictions
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CAST_CALLS = re.compile(r"matmul|linear|conv|attention")
+
+
+def autocasting(name: str | None, device: torch.device) -> AbstractContextManager[Any]:
+    """`torch.autocast` to the dtype of that name, if any. Backward passes and steps belong outside it."""
+    return nullcontext() if name is None else torch.autocast(device.type, DTYPES[name])
+
+
+def forward(model: nn.Module, inputs: Inputs, name: str | None, device: torch.device) -> Any:
+    """What `model` returns. Under autocast only its predictions, in float32, so that no loss rounds its targets."""
+    if name is None:
+        return call(model, inputs)
+    with autocasting(name, device):
+        output = call(model, inputs)
+    heads = predictions(output), *(output.auxiliary if isinstance(output, WithAuxiliary) else ())
+    first, *others = (head.to(torch.promote_types(head.dtype, torch.float32)) for head in heads)
+    return WithAuxiliary(first, tuple(others), output.weight) if others else first
+
+
+def warn_of_narrowing(name: str | None, model: nn.Module, optimizer: Optimizer | None) -> None:
+    """Of formats that are coded in float32 and then cast for a product. A quantizer sees only what it is handed."""
+    if name is None:
+        return
+    if any(parameter.dtype is torch.float64 for parameter in model.parameters()):
+        warnings.warn(f"trainer.autocast={name} leaves float64 layers as they are.", stacklevel=1)
+        return
+    stored = optimizer.weight_codings() if isinstance(optimizer, QuantizedOptimizer) else {}
+    operands, sums = [], []
+    for module in (layer.module for layer in layers_of(model)):
+        sites = dict(module.quantizers.items()) if isinstance(module, QuantizedLayer) else {}
+        of_calls = quantizers_of(sites.pop(CALLS)) if CALLS in sites else []
+        cast = [quantizer for quantizer in of_calls if _CAST_CALLS.search(quantizer.role)]
+        if isinstance(module, QuantizedLayer) and (matmuls := module.layer_matmuls) is not None:
+            # It multiplies in float32, and casts only its result.
+            sums += [matmuls.accumulator.codec] if matmuls.accumulator is not None else []
+        elif _multiplies(module):
+            cast += [quantizer for site in sites.values() for quantizer in quantizers_of(site)]
+            operands += [stored[parameter].codec for parameter in module.parameters(False) if parameter in stored]
+        operands += [codec for each in cast for codec in (each.forward_codec, each.backward_codec) if codec is not None]
+    for what, codecs in (("operands", operands), ("results", sums)):
+        for codec in dict.fromkeys(codecs):
+            warn_if_too_narrow(codec, DTYPES[name], f"under trainer.autocast={name} the {what} of products")
+
+
+def _multiplies(module: nn.Module) -> bool:
+    has_matrix = any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+    is_exempt = isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
+    return (has_matrix and not is_exempt) or (isinstance(module, QuantizedLayer) and module.takes_matmuls)
