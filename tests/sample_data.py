@@ -169,6 +169,44 @@ def write_bert(folder):
     return folder
 
 
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def prose(lines=200):
+    return "".join(f"{number}. {text}, caf\u00e9.\n" for number, (text, _) in enumerate((reviews() * 5)[:lines]))
+
+
+def write_tokenizer(folder, size=300, chat_template=None):
+    """Byte-pair encoding as GPT-2's, trained on `prose`."""
+    import tokenizers
+    import transformers
+
+    splitter = tokenizers.ByteLevelBPETokenizer()
+    splitter.train_from_iterator([prose()], size, show_progress=False, special_tokens=["<|end|>", "<|start|>"])
+    options = {"eos_token": "<|end|>", "chat_template": chat_template}
+    backend = tokenizers.Tokenizer.from_str(splitter.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
+    return folder
+
+
+def write_llama(folder, seed=0):
+    """A Llama of two narrow layers and 128 positions, with random weights large enough to tell tokens apart."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=300, max_position_embeddings=128, tie_word_embeddings=True, initializer_range=0.1, **sizes
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return write_tokenizer(folder)
+
+
 MAKERS = {
     "digits": lambda folder: {},
     "mnist": lambda folder: {"root": write_idx(folder)},
@@ -180,6 +218,10 @@ MAKERS = {
     "glue": lambda folder: {"root": write_glue(folder)},
     "imdb": lambda folder: {"root": write_imdb(folder)},
     "labelled_text": lambda folder: {"path": write_rows(folder / "reviews.csv", [("text", "label"), *reviews()])},
+    "instructions": lambda folder: {
+        "path": write_rows(folder / "pairs.csv", [("prompt", "response"), *reviews()]),
+        "context": 64,
+    },
     "arrays": lambda folder: {
         "path": write_rows(folder / "sensors.csv", sensor_rows()),
         "target": "activity",

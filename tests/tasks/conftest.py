@@ -4,7 +4,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from sample_data import write_bert
+from sample_data import write_bert, write_llama
 
 
 @pytest.fixture
@@ -29,6 +29,18 @@ def offline_hub(monkeypatch):
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     return write_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def bpe(llama):
+    from qgrad.tasks.models.hugging_face import tokenizer_of
+
+    return tokenizer_of(str(llama))
 
 
 @pytest.fixture(scope="session")

@@ -21,16 +21,17 @@ MODELS = {
     "torchvision": ("mnist", "model.architecture=shufflenet_v2_x0_5", "model.resize=64"),
     "gpt": ("text", "model.layers=1", "model.width=16"),
     "hf": ("labelled_text",),
+    "hf_lm": ("instructions",),
 }
 DATA = {"fashion_mnist": "cnn", "glue": "hf", "imdb": "hf"}
 CASES = [(model, *case) for model, case in MODELS.items()] + [(model, data) for data, model in DATA.items()]
 
 
 @pytest.fixture
-def train(cli, tmp_path, bert):
+def train(cli, tmp_path, bert, llama):
     def run(model, data, *settings):
         files = overrides(data, tmp_path)
-        files += [f"model.name={bert}"] if model == "hf" else []
+        files += {"hf": [f"model.name={bert}"], "hf_lm": [f"model.name={llama}"]}.get(model, [])
         return cli(f"model={model}", f"data={data}", *files, "trainer.batch_size=8", *settings, steps=2)
 
     return run
@@ -69,6 +70,9 @@ def test_trains(train, case):
         ("gpt", "digits", "gpt takes tokens"),
         ("gpt", "labelled_text", "needs a model that brings a tokenizer"),
         ("cnn", "glue", "needs a model that brings a tokenizer"),
+        ("gpt", "instructions", "need a model that brings a tokenizer"),
+        ("hf_lm", "digits", "takes data=text or data=instructions"),
+        ("hf_lm", "labelled_text", "takes data=text or data=instructions"),
         ("hf", "digits", "hf takes labelled text"),
         ("hf", "text", "hf takes labelled text"),
     ],

@@ -113,9 +113,9 @@ def test_a_file_without_room_is_named_and_the_old_one_kept(tmp_path, write):
 
 @pytest.mark.parametrize("flags", [(), ("-m",)])
 def test_no_room_for_the_model_gives_no_traceback(cli, monkeypatch, flags):
-    def cramped(model, path):
+    def cramped(*arguments):
         with files_of_at_most(3000):
-            save_model(model, path)
+            save_model(*arguments)
 
     monkeypatch.setattr("qgrad.training.session.save_model", cramped)
     run = cli(*flags, *SMALL)

@@ -42,6 +42,8 @@ def _tokenizer(config: Mapping[str, Any]) -> Any:
         settings = {name: parameter.default for name, parameter in known.items()} | settings
         if is_hf_lm(config):
             return tokenizer_for(settings, config["data"].get("context"))
+        if kind == "hf" and config["data"].get("kind") in ("text", "instructions"):
+            raise SettingError("hf takes labelled text. For a language model, use model=hf_lm.")
         if kind == "hf":
             return tokenizer_of(settings["name"], settings["revision"], settings["tokenizer"])
         return tokenizer_of(settings["tokenizer"]) if isinstance(settings.get("tokenizer"), str) else None

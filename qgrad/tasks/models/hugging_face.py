@@ -34,11 +34,8 @@ def hf(
     """
     transformers = text_extra("transformers")
     splitter = None if vocabulary is None else tokenizer_of(name, revision, tokenizer)
-    if splitter is None or len(splitter) != vocabulary or num_classes == vocabulary:
-        raise SettingError(
-            "hf takes labelled text, split by its own tokenizer: data=labelled_text, glue or imdb. For a language "
-            "model, use model=hf_lm."
-        )
+    if splitter is None or len(splitter) != vocabulary:
+        raise SettingError("hf takes labelled text, split by its own tokenizer: data=labelled_text, glue or imdb.")
     maker = transformers.AutoModelForSequenceClassification
     with loading(name) as source:
         config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)

@@ -1,0 +1,116 @@
+import copy
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from sample_data import CHAT_TEMPLATE, write_rows
+
+from qgrad import SettingError
+from qgrad.tasks.corpora.instructions import instructions
+
+PAIRS = [{"prompt": f"What follows {number}?", "response": f"It is {number + 1}."} for number in range(20)]
+TALK = [
+    {"role": role, "content": content}
+    for role, content in zip(
+        ("system", "user", "assistant", "user", "assistant"), ("Be brief.", "Yes", " Yes ", "And?", "No."), strict=True
+    )
+]
+
+
+@pytest.fixture
+def chatty(bpe):
+    splitter = copy.deepcopy(bpe)
+    splitter.chat_template = CHAT_TEMPLATE
+    return splitter
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(records, name="data.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        return str(tmp_path / name)
+
+    return written
+
+
+def read_back(split, splitter):
+    """For each example, the text that is read up to the last scored token, and that of the scored ones."""
+    found = []
+    for inputs, targets in zip(*split.batch(torch.arange(len(split))), strict=True):
+        counted = (targets != -100).nonzero().flatten()
+        assert torch.equal(inputs[counted[:-1] + 1], targets[counted[:-1]])
+        found.append((splitter.decode(inputs[: counted[-1] + 1]), splitter.decode(targets[counted])))
+    return found
+
+
+def alone(write, record, splitter, **settings):
+    data = instructions(splitter, write(PAIRS), test_path=write([record], "test.jsonl"), **settings)
+    return read_back(data.test, splitter)[0]
+
+
+def test_only_a_response_and_its_end_are_scored(write, bpe, chatty):
+    assert alone(write, PAIRS[0], bpe) == ("What follows 0?\nIt is 1.", "It is 1.<|end|>")
+    assert alone(write, PAIRS[0], chatty, template="plain") == alone(write, PAIRS[0], bpe)
+    asked = "<|start|>user\nWhat follows 0?<|end|>\n<|start|>assistant\n"
+    assert alone(write, PAIRS[0], chatty) == (f"{asked}It is 1.", "It is 1.<|end|>")
+    prepared = instructions(chatty, write(PAIRS)).preprocessing.prepare("What follows 0?")
+    assert chatty.decode(prepared[0]) == asked
+
+
+def test_each_turn_of_the_assistant_is_scored(write, chatty):
+    whole = chatty.apply_chat_template(TALK, tokenize=False).removesuffix("<|end|>\n")
+    assert alone(write, {"messages": TALK}, chatty) == (whole, "Yes<|end|>No.<|end|>")
+    names = {"user": "human", "assistant": "gpt", "system": "system"}
+    shared = [{"from": names[message["role"]], "value": message["content"]} for message in TALK]
+    assert alone(write, {"conversations": shared}, chatty, messages="conversations")[0] == whole
+
+
+def test_a_prompt_of_several_fields(write, bpe):
+    records = [{"instruction": f"Add {n}", "input": "to 1" * (n % 2), "output": n + 1} for n in range(10)]
+    path = write(records)
+    data = instructions(bpe, path, prompt=["instruction", "input"], response="output", test_path=path)
+    assert [text for text, _ in read_back(data.test, bpe)[:2]] == ["Add 0\n1", "Add 1\n\nto 1\n2"]
+
+
+def test_every_kind_of_file_gives_the_same(write, bpe, tmp_path):
+    (tmp_path / "list.json").write_text(json.dumps(PAIRS, indent=1))
+    write_rows(tmp_path / "table.csv", [("Prompt", "Response"), *(pair.values() for pair in PAIRS)])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PAIRS), tmp_path / "table.parquet")
+    wanted = read_back(instructions(bpe, write(PAIRS)).train, bpe)
+    assert len(wanted) == 16
+    for name in ("list.json", "table.csv", "table.parquet"):
+        assert read_back(instructions(bpe, str(tmp_path / name)).train, bpe) == wanted
+
+
+def test_copies_of_a_prompt_stay_in_one_split(write, bpe):
+    data = instructions(bpe, write(PAIRS * 3))
+    train, val, test = (set(read_back(split, bpe)) for split in (data.train, data.val, data.test))
+    assert (len(train), len(val), len(test), len(train | val | test), len(data.val)) == (16, 2, 2, 20, 6)
+
+
+def test_what_the_context_cuts_off_is_told(write, bpe):
+    long = [{"prompt": "x" * 60, "response": "Fine."}, {"prompt": "Go on.", "response": "x" * 60}]
+    with pytest.warns(UserWarning, match="Of the 22 examples.*context=40 cuts 1 short, and leaves out 1"):
+        data = instructions(bpe, write(PAIRS + long), context=40)
+    assert (len(data.train) + len(data.val) + len(data.test), data.input_shape) == (21, (40,))
+    with pytest.raises(SettingError, match="no response that begins within context=4"):
+        instructions(bpe, write(PAIRS), context=4)
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([], "has no records, and so no response"),
+        ([{"prompt": "a", "completion": "b"}], "line 1: There is no response: no field 'response'.*completion"),
+        ([*PAIRS, {"prompt": "a", "response": " "}], "line 21: There is no response: 'response' is empty"),
+        ([{"messages": TALK[:2]}], "line 1: There is no response: a message of the role 'assistant'"),
+        ([{"messages": "Hi"}], "'messages' must be a list"),
+        ([{"messages": TALK}], "Messages need a chat template"),
+        (PAIRS[:2], "2 different prompts: too few"),
+    ],
+)
+def test_files_that_are_refused(write, bpe, records, message):
+    with pytest.raises(SettingError, match=f"data.jsonl.*{message}"):
+        instructions(bpe, write(records))
