@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,23 @@ from qgrad.codecs.already_coded import Fingerprint
 from qgrad.codecs.base import Codec
 from qgrad.common.seals import Seal, leave_file
 from qgrad.common.sharding import as_optimized
-from qgrad.common.torch_private import count_dispatch_modes, count_function_modes, is_jit_tracing, version_of
+from qgrad.common.torch_private import (
+    count_dispatch_modes,
+    count_function_modes,
+    is_jit_tracing,
+    lazy_clone,
+    version_of,
+)
 from qgrad.kernels import dispatch
 from qgrad.metrics.reporting import is_heard
+from qgrad.nn.quantizers.ranges import RangeSource
 from qgrad.nn.quantizers.straight_through import Axes
 
 _lock = threading.RLock()
 
 
 class FrozenWeight:
-    """A quantizer's last result, and what it followed from. The quantizer drops it when it is changed itself.
+    """A quantizer's last result, and what it followed from.
 
     Its readers share the result, so none of them may write to it.
     """
@@ -89,6 +96,52 @@ class FrozenWeight:
             and (self._context is None or self._context == _context(x))
             and bool(self._is_unchanged(x))
         )
+
+
+class KeepsFrozenWeight(nn.Module):
+    """The part of a quantizer that makes a `FrozenWeight`, and drops it when the quantizer changes or is copied."""
+
+    keeps_coded_weight = True
+    """Whether in eval mode it codes its parameter once and keeps the result, which takes as much memory again."""
+    _frozen: FrozenWeight | None = None
+
+    def code_values(self, x: Tensor, axes: Axes) -> Tensor:
+        """Code `x` afresh."""
+        raise NotImplementedError
+
+    @property
+    def _only_codes(self) -> bool:
+        """Whether a call does nothing but code, so that a layer may skip it."""
+        return False
+
+    def _code_frozen(self, x: Tensor, axes: Axes, codec: Codec | None, source: RangeSource | None) -> Tensor:
+        """Code its parameter, unless the last result still holds."""
+        if codec is None or codec.may_draw_random_bits or is_heard() or not self.keeps_coded_weight:
+            return self.code_values(x, axes)
+        frozen, ends = self._frozen, None if source is None else source.range_for(x)
+        if frozen is None or not frozen.serves(x, axes, ends):
+            frozen = vars(self)["_frozen"] = FrozenWeight.of(x, lambda: self.code_values(x, axes), codec, axes, ends)
+        # A lazy clone costs no copy, and a layer that writes to it spoils nothing.
+        return self.code_values(x, axes) if frozen is None else lazy_clone(frozen.coded)
+
+    def _allow_shortcut(self, axes: Axes) -> None:
+        """Let its layer, which reads with these axes, take the kept result without a call."""
+        if (frozen := self._frozen) is not None and frozen.axes == axes and self._only_codes:
+            frozen.hooks = self._forward_hooks, self._forward_pre_hooks
+
+    def _release(self) -> None:
+        vars(self).pop("_frozen", None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._release()  # on any change: of a codec, of the axis, or of the mode, even from eval to eval
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self._release()
+        return super()._apply(fn, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_frozen"}
 
 
 def _is_at_rest(x: Tensor) -> bool:

@@ -1,8 +1,7 @@
 """The module that codes a tensor on the way forward and its gradient on the way back."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +13,14 @@ from qgrad.codecs.capacity import warn_if_too_narrow
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec, warn_if_learnable
 from qgrad.codecs.wrappers.matrices import per_expert
-from qgrad.common.torch_private import count_function_modes, lazy_clone, never_compiled
+from qgrad.common.torch_private import count_function_modes, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
 from qgrad.metrics import meter
 from qgrad.metrics.reporting import When, is_heard, report
 from qgrad.metrics.site import Site
 from qgrad.nn.quantizers.estimators import STRAIGHT_THROUGH, Estimator, EstimatorLike, as_estimator
-from qgrad.nn.quantizers.frozen_weights import FrozenWeight
+from qgrad.nn.quantizers.frozen_weights import KeepsFrozenWeight
 from qgrad.nn.quantizers.own_gradients import first_round_trip, warn_of_ignored
 from qgrad.nn.quantizers.ranges import ObserverLike, RangeSource, as_range_source
 from qgrad.nn.quantizers.straight_through import Affine, Axes, CodedGradient, Estimated, normalised
@@ -30,7 +29,7 @@ from qgrad.nn.quantizers.watchers import unwatched, watchers
 PARAMETER_ROLES = ("weight", "bias")
 
 
-class Quantizer(nn.Module):
+class Quantizer(KeepsFrozenWeight):
     """Applies the `forward` codec to its input and the `backward` codec to the gradient. Either may be None.
 
     Args:
@@ -50,9 +49,6 @@ class Quantizer(nn.Module):
     """
 
     estimator: Estimator = STRAIGHT_THROUGH
-    keeps_coded_weight = True
-    """Whether in eval mode it codes its parameter once and keeps the result, which takes as much memory again."""
-    _frozen: FrozenWeight | None = None
     _is_off = False
     _already_coded: AlreadyCoded | None = None
     """Of its parameter, from whoever has stored that in the forward codec."""
@@ -189,43 +185,16 @@ class Quantizer(nn.Module):
             if x.requires_grad or step is not None:
                 return Estimated.apply(x, step, self, axes, affine)
         if not self.training and self.parameter_name is not None and not is_compiling():
-            return self._code_frozen(x, axes)
+            return self._code_frozen(x, axes, self.forward_codec, source)
         return self._code_values(x, axes, affine)[0]
 
-    def _code_frozen(self, x: Tensor, axes: Axes) -> Tensor:
-        """Code its parameter, unless the last result still holds."""
-        codec, source, frozen = self.forward_codec, self.observer, self._frozen
-        if codec is None or codec.may_draw_random_bits or is_heard() or not self.keeps_coded_weight:
-            return self.code_values(x, axes)
-        ends = None if source is None else source.range_for(x)
-        if frozen is None or not frozen.serves(x, axes, ends):
-            frozen = vars(self)["_frozen"] = FrozenWeight.of(x, lambda: self.code_values(x, axes), codec, axes, ends)
-        # A lazy clone costs no copy, and a layer that writes to it spoils nothing.
-        return self.code_values(x, axes) if frozen is None else lazy_clone(frozen.coded)
-
-    def _allow_shortcut(self, axes: Axes) -> None:
-        """Let its layer, which reads with these axes, take the kept result without a call."""
-        frozen, is_plain = self._frozen, type(self) is Quantizer and not self.estimator.differentiates_the_codec
-        if frozen is not None and frozen.axes == axes and is_plain and self.observer is None:
-            frozen.hooks = self._forward_hooks, self._forward_pre_hooks
-
-    def _release(self) -> None:
-        vars(self).pop("_frozen", None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._release()  # on any change: of a codec, of the axis, or of the mode, even from eval to eval
-        super().__setattr__(name, value)
+    @property
+    def _only_codes(self) -> bool:
+        return type(self) is Quantizer and not self.estimator.differentiates_the_codec and self.observer is None
 
     def _note_coded(self, record: AlreadyCoded | None) -> None:
         self._release()
         vars(self)["_already_coded"] = record  # torch's `__setattr__` is too slow for every step
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        self._release()
-        return super()._apply(fn, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_frozen"}
 
     def _note_first(self, dtype: torch.dtype) -> None:
         self.fired, self._checked_dtype = True, dtype
