@@ -7,6 +7,7 @@ from qgrad import moved  # noqa: F401  (it lets old pickles find their classes)
 from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat, Packed, Sign, SmaQ, codec
 from qgrad.costs import count_costs
 from qgrad.errors import SettingError
+from qgrad.export.baking import bake
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import load_packed, save_packed
 from qgrad.kernels.backends import backend
@@ -28,6 +29,7 @@ from qgrad.nn import (
     set_policy,
     sites,
 )
+from qgrad.nn.conversion.pack import pack_weights
 from qgrad.optim import GradientExchange, LossScaler, quantize_optimizer
 from qgrad.registry import register
 from qgrad.site_table import SiteTable
@@ -57,6 +59,7 @@ __all__ = [
     "SiteTable",
     "SmaQ",
     "backend",
+    "bake",
     "calibrate",
     "codec",
     "compress_saved",
@@ -66,6 +69,7 @@ __all__ = [
     "load_packed",
     "load_run",
     "matmul",
+    "pack_weights",
     "ptq",
     "qat",
     "quantize_model",

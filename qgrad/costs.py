@@ -20,6 +20,7 @@ from qgrad.metrics import meter
 from qgrad.nn.calls import attention
 from qgrad.nn.calls.operations import BY_FUNCTION_NAME, CASTS, Call
 from qgrad.nn.conversion.survey import KEEP_THE_GRID
+from qgrad.nn.packing.packed_weight import PackedParameter
 from qgrad.nn.products.recipes import OPERANDS
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.quantizers.watchers import CallWatcher, unwatched
@@ -102,6 +103,8 @@ def _plain(figure: float) -> float:
 
 def _bits_of(codec: Codec, x: Tensor) -> float:
     """Those that reach a multiplier. A code whose length depends on the data counts with its mean length."""
+    if isinstance(x, PackedParameter):
+        return codec.bits_per_code or float(x.held.reading.bits) / x.numel()
     return codec.bits_per_code or float(codec.size_bits(x.detach())) / max(x.numel(), 1)
 
 

@@ -51,6 +51,7 @@ ADDED_KEYS = (
     AddedKey("method", "refit_preprocessing", False),
     AddedKey("quantizer", "estimator", None),
     AddedKey("", "planned_for", []),
+    AddedKey("policy", "pack_frozen", False),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
 )

@@ -100,6 +100,9 @@ class SiteTable(Mapping[Address, Site]):
         parts: list[Any] = [
             each for each in self._model.modules() if isinstance(each, Quantizer | SiteFamily | LayerMatmuls)
         ]
+        for quantizer in quantizers_of(self._model):
+            if quantizer.packed is not None:
+                quantizer.packed.refuse("its site cannot be switched off")
         before = [part._is_off for part in parts]
         for part in parts:
             part._is_off = True

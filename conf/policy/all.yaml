@@ -10,5 +10,6 @@ default:
 rules: {}
 replace: {}
 fold_bn: false
+pack_frozen: false
 loss: null
 schedule: {}

@@ -114,6 +114,13 @@ def records_of(parameters: Iterable[Tensor]) -> dict[Tensor, AlreadyCoded]:
     return {x: record for holder in _all_holders() for x, record in holder._coded_parameters() if x in wanted}
 
 
+def forget(parameter: Tensor) -> None:
+    """Drop the ledgers' records of a parameter that is leaving its model. They would keep it in memory."""
+    for holder in _all_holders():
+        if isinstance(holder, Ledger):
+            holder.records.pop(parameter, None)
+
+
 class Ledger:
     """The records of one writer: an optimizer, or a packed file that was loaded."""
 

@@ -7,6 +7,7 @@ clone that is dropped at once leaves the memory so. As its only owner, the tenso
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Seal:
             if old.holds(x):
                 return old
             old._is_current = False
+            _unseal(storage)
         if not (storage.resizable() and _is_supported(x.device)):  # NumPy and files have memory of a fixed size
             return None
         try:
@@ -53,13 +55,26 @@ class Seal:
 
     def __del__(self) -> None:
         if self._is_current and (storage := self._storage()) is not None:
-            storage.data_ptr()  # which leaves the memory as it was found
+            _unseal(storage)
+
+
+def _unseal(storage: torch.UntypedStorage) -> None:
+    """Leave the memory as it was found, and mend it if `Tensor.resize_` has enlarged it meanwhile.
+
+    torch then takes the new memory for copy-on-write, which it is not, and fails at every write to it.
+    """
+    try:
+        storage.data_ptr()
+    except RuntimeError:
+        with suppress(RuntimeError):  # it makes the memory copy-on-write, and only then finds it marked so
+            lazy_clone(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        storage.data_ptr()
 
 
 def _unseal_and_resize(reference: Callable[[], Any], nbytes: int) -> Any:
     """Offloading frees memory by resizing it. If that is copy-on-write, torch fails at every later write to it."""
     storage = reference()
-    storage.data_ptr()
+    _unseal(storage)
     return type(storage).resize_(storage, nbytes)
 
 

@@ -4,7 +4,7 @@ The attributes that any subclass of `nn.Module` works with, such as `_parameters
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from inspect import ismethod
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ from torch.nn.modules.conv import _ConvNd as AnyConvolution
 from torch.nn.modules.conv import _ConvTransposeNd as AnyTransposedConvolution
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.overrides import _get_current_function_mode_stack as function_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "AnyBatchNorm",
@@ -38,6 +38,7 @@ __all__ = [
     "is_transforming",
     "next_node_number",
     "tree_leaves",
+    "tree_map_only",
     "without_function_modes",
 ]
 
@@ -87,6 +88,20 @@ def has_aliases(x: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
 
 
+def tensor_without_memory(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, which has the shape, strides and dtype of `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that a call of one of the dispatcher's operations writes to."""
+    formal = operation._schema.arguments if operation._schema.is_mutable else ()
+    given = {each.name: x for each, x in zip(formal, args, strict=False)} | dict(kwargs)
+    return tree_leaves([given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write])
+
+
 def push_function_mode(mode: TorchFunctionMode) -> None:
     """Enter `mode` without a `with`."""
     _push_mode(mode)
@@ -113,9 +128,14 @@ def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def active_saving_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pair of hooks that pack and unpack saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def active_pack_hook() -> Callable[..., Any] | None:
     """The innermost hook that packs saved tensors."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = active_saving_hooks()
     return hooks[0] if hooks else None
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -31,6 +31,8 @@ from qgrad.export.stored_weights import (
     warn_of_computed_weights,
     warn_of_other_readers,
 )
+from qgrad.nn.packing.packed_weight import is_packed
+from qgrad.nn.packing.self_describing import from_record, has_record, with_record
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 
@@ -102,15 +104,22 @@ def load_packed(model: nn.Module, path: str | PathLike[str]) -> None:
     A damaged or newer file, or one for another model, raises ValueError and leaves the model as it was.
     """
     known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
-    state, codings = read_packed(path, known, functools.partial(_check_fit, path, model))
+    held = {name for name, x in model.named_parameters(remove_duplicate=False) if is_packed(x)}
+    state, codings = read_packed(path, known, functools.partial(_check_fit, path, model), held)
     model.load_state_dict(state)
     note_loaded(model, codings)
 
 
 def read_packed(
-    path: str | PathLike[str], known: Sequence[Codec] = (), check: Callable[[Shapes], object] = lambda shapes: None
+    path: str | PathLike[str],
+    known: Sequence[Codec] = (),
+    check: Callable[[Shapes], object] = lambda shapes: None,
+    keep_packed: Collection[str] = (),
 ) -> tuple[dict[str, Tensor], dict[str, Coding]]:
-    """The decoded `state_dict` in a file, and how its packed tensors were coded. `check` sees their shapes first."""
+    """The decoded `state_dict` in a file, and how its packed tensors were coded. `check` sees their shapes first.
+
+    Those in `keep_packed` come as a packed model's `state_dict` has them.
+    """
     metadata, contents = _read(Path(path))
     try:
         codecs, records, aliases = (json.loads(metadata[key]) for key in ("codecs", "packed", "aliases"))
@@ -119,18 +128,31 @@ def read_packed(
         }
         check(shapes | {alias: shapes[name] for alias, name in aliases.items()})
         packed = {name: _packed(record, codecs, contents[name], known) for name, record in records.items()}
-        state = contents | {name: code.decode().view(shapes[name]) for name, code in packed.items()}
+        state = dict(contents)
+        for name, code in packed.items():
+            values = code.decode().view(shapes[name])  # in any case, since it checks the bytes
+            state[name] = with_record(code, shapes[name]) if name in keep_packed else values
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path} is corrupt: its metadata does not describe its tensors ({error!r}).") from None
     state |= {alias: state[name] for alias, name in aliases.items()}
     return state, {name: Coding(code.codec, code.axis) for name, code in packed.items()}
 
 
+def decode_in_place(state: dict[str, Any]) -> dict[str, Coding]:
+    """Make the `state_dict` of a model with packed weights one for any model. Returns how those were coded."""
+    codings = {}
+    for name in [name for name, x in state.items() if has_record(x)]:
+        packed, shape = from_record(state[name])
+        state[name], codings[name] = packed.decode().view(shape), Coding(packed.codec, packed.axis)
+    return codings
+
+
 def note_loaded(model: nn.Module, codings: Mapping[str, Coding]) -> None:
     """Let the layers know that these parameters, as they are now, are coded already."""
     ledger, current = Ledger(), model.state_dict(keep_vars=True)
     for name, coding in codings.items():
-        ledger.write(current[name], coding)
+        if not is_packed(current[name]):
+            ledger.write(current[name], coding)
     ledger.announce()
     if ledger.records and not quantizers_of(model):  # until it has layers that can keep them
         vars(model)["_qgrad_loaded"] = ledger

@@ -2,21 +2,22 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qgrad.codecs import Codec, Packed
-from qgrad.codecs.already_coded import AlreadyCoded, records_of
+from qgrad.codecs import Codec
+from qgrad.codecs.already_coded import records_of
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec
 from qgrad.codecs.wrappers.matrices import Filters
 from qgrad.errors import SettingError, within
 from qgrad.nn.conversion.convert import first_pass_of
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.packed_parameters import storage_at
+from qgrad.nn.packing.storage import Storage
 from qgrad.nn.products.matmuls import MATMULS
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
@@ -25,50 +26,6 @@ from qgrad.nn.rules.selection import layers_of
 from qgrad.optim.quantize import QuantizedOptimizer
 
 Weights = CodecLike | Optimizer | None
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How one parameter is packed.
-
-    Attributes:
-        coding: As the site or the user names it.
-        in_force: Its codec, with an observer's range if there is one.
-        already_coded: What is known of the values that the parameter holds.
-        is_operand: Whether a recipe's matmul reads it, which codes a loaded weight again.
-    """
-
-    coding: Coding
-    in_force: Codec
-    already_coded: AlreadyCoded | None = field(default=None, compare=False)
-    is_operand: bool = field(default=False, compare=False)
-
-    def nbytes(self, parameter: Tensor) -> int | Tensor:
-        """The size of the packed form; a tensor if it depends on the data."""
-        return self.coding.nbytes(parameter.detach())
-
-    def encode(self, name: str, parameter: Tensor) -> Packed:
-        """The packed form. Weights that are on the grid already are not rounded at random again."""
-        (codec, axis), record, x = self.coding, self.already_coded, parameter.detach()
-        on_grid = record is not None and record.describes(self.coding, x) and bool(record.fingerprint.fits(x))
-        in_force = self.in_force.rounding_to_nearest() if on_grid else self.in_force
-        packed = replace(Coding(in_force, axis).encode(x, 0), codec=codec)
-        if on_grid and not torch.allclose(packed.decode(), self.coding.values(x), rtol=1e-5, atol=0, equal_nan=True):
-            warnings.warn(f"{codec} takes new statistics each time, so packing moves {name} slightly.", stacklevel=2)
-        return packed
-
-    def moves_again(self, parameter: Tensor, packed: Packed) -> bool:
-        """Whether the layer computes with other values once it has loaded `packed`, beyond the last bits."""
-        if not self.is_operand:
-            return False
-
-        def as_read(x: Tensor, codec: Codec) -> Tensor:
-            wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))  # as a matmul codes its operands
-            return replace(Coding(codec, self.coding.axis).encode(wide, 0), codec=self.coding.codec).decode()
-
-        before = as_read(parameter, self.in_force)
-        after = as_read(packed.decode().view_as(parameter), self.in_force.rounding_to_nearest())
-        return bool((after - before).norm() > 1e-5 * before.norm())
 
 
 def storages(
@@ -87,10 +44,9 @@ def storages(
             quantizer: Any = quantizers.get(name)
             storage = None
             if quantizer is not None and quantizer.forward_codec is not None:
-                axis = quantizer.axis_for(quantizer.forward_codec, module.weight_axes(parameter))
-                storage = Storage(Coding(quantizer.forward_codec, axis), quantizer.codec_in_force())
+                storage = storage_at(module, quantizer, parameter)
             elif MATMULS in quantizers and module.parameter_roles(module).get(name) == "weight":
-                storage = _as_the_matmul_reads(module, parameter)
+                storage = as_the_matmul_reads(module, parameter)
                 storage = storage if storage is not None and takes_operand(storage.coding.codec) else None
             read_as.setdefault(parameter, []).append(storage)
     if isinstance(weights, Optimizer):
@@ -109,7 +65,8 @@ def storages(
     return {p: replace(storage, already_coded=records.get(p)) for p, storage in chosen.items() if storage is not None}
 
 
-def _as_the_matmul_reads(layer: Any, weight: Tensor) -> Storage | None:
+def as_the_matmul_reads(layer: Any, weight: Tensor) -> Storage | None:
+    """How the forward matmul of a layer with a recipe codes `weight`. None if it does not, or rotates it first."""
     matmuls = layer.quantizers[MATMULS]
     codec, in_force = matmuls.forward_weight_codec, matmuls.stored_weight_codec(weight)
     if in_force is None:

@@ -15,7 +15,7 @@ from qgrad.metrics import meter
 from qgrad.metrics.details import SUM_TAGS
 from qgrad.metrics.running_sums import SampledSums
 from qgrad.metrics.site import Site
-from qgrad.metrics.tally import measure, measure_round_trip
+from qgrad.metrics.tally import Reading, measure, measure_round_trip
 
 When = Literal["forward", "backward", "step", "saved"]
 
@@ -63,6 +63,14 @@ def report(
         return
     occasions = {"step": meter.OPTIMIZER_STEP, "forward": meter.forward_pass(), "backward": meter.backward_pass()}
     meter.record(site, tag, codec, x, coded, axis, parameter, occasions.get(when), in_totals)
+
+
+def report_decoding(site: Site, tag: str, codec: Codec, reading: Reading, parameter: Tensor, coded: Tensor) -> None:
+    """`report`, for a packed parameter. Its `reading` is from when it was coded."""
+    for listener in parameter_listeners:
+        listener(coded)
+    if meter.active and meter.backward_pass() is None:
+        meter.record_reading(site, tag, codec, reading, parameter, meter.forward_pass())
 
 
 @never_compiled

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from qgrad.common.torch_private import AnyBatchNorm
+from qgrad.nn.packing.packed_weight import is_packed
 from qgrad.tasks.batches import Inputs, call
+
+
+def _in_float(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, parameter) for name, parameter in model.named_parameters() if not is_packed(parameter)]
 
 
 class WeightAverage:
@@ -24,7 +29,7 @@ class WeightAverage:
         """Take in the weights as they are now."""
         self.count += 1
         share = 1 / self.count if self._decay is None else 1 - self._decay
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in _in_float(self._model):
             if name in self._means:
                 self._means[name].lerp_(parameter.to(self._means[name].dtype), share)
             else:
@@ -34,7 +39,7 @@ class WeightAverage:
     def as_model(self, batches: Iterable[Inputs]) -> nn.Module:
         """A copy of the model with the average as its weights, and BatchNorm's statistics taken anew on `batches`."""
         model = copy.deepcopy(self._model).eval()
-        for name, parameter in model.named_parameters():
+        for name, parameter in _in_float(model):
             parameter.copy_(self._means.get(name, parameter))
         norms = [
             module for module in model.modules() if isinstance(module, AnyBatchNorm) and module.track_running_stats

@@ -66,6 +66,8 @@ class Parts:
     """The file that the model's weights are from."""
     trains: bool = True
     """Whether the method may train."""
+    pack_frozen: Callable[[nn.Module], None] | None = None
+    """Packs the quantized model's frozen weights, if the policy asks for that."""
 
 
 class Session:
@@ -81,7 +83,7 @@ class Session:
     def __init__(self, parts: Parts, trainer: Trainer, folder: Path) -> None:
         self.model, self.data, self.lr, self.folder = parts.model, trainer.data, parts.lr, folder
         self._parts, self._trainer = parts, trainer
-        self._is_quantized = self._told_unfired = False
+        self._is_quantized = self._told_unfired = self._is_packed = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
         self._schedule_epoch, self._configured = 0, signatures(self.model, with_calls=False)
@@ -111,6 +113,12 @@ class Session:
             with aside(self._trainer.device, self._trainer.seed):
                 find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
+    def _pack_frozen(self) -> None:
+        """As late as can be, since calibration needs the floats."""
+        if self._is_quantized and not self._is_packed and self._parts.pack_frozen is not None:
+            self._is_packed = True
+            self._parts.pack_frozen(self.model)
+
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
         """Train with a new optimizer; by default as the config says. Before `quantize`, all is in float."""
 
@@ -126,6 +134,7 @@ class Session:
                     torch.compiler.reset()
 
         parts, precision, trainer, first_epoch = self._parts, self._parts.precision, self._trainer, self._trainer.epoch
+        self._pack_frozen()
         self._optimizer = parts.make_optimizer(self.model, lr, not self._is_quantized)
         scheduler = parts.make_scheduler(self._optimizer, trainer.steps_for(epochs), trainer.steps_per_epoch)
         codecs: Any = (precision.loss, precision.saved, parts.exchange) if self._is_quantized else ()
@@ -142,6 +151,7 @@ class Session:
     def measure(self) -> None:
         """Run the Meter on one forward pass, for a method that does not train the quantized model."""
         trainer = self._trainer
+        self._pack_frozen()
         if trainer.settings.measure_every:
             with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed):
                 call(self.model.eval(), next(self.inputs(1)))
@@ -172,6 +182,7 @@ class Session:
     def finish(self) -> None:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
+        self._pack_frozen()
         self.score()
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         written = [PACKED] if settings.save_packed else []

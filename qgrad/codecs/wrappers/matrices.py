@@ -158,6 +158,20 @@ class Filters(Codec):
         return f"{self.codec} over {self.groups} groups of filters"
 
 
+def part_reader(packed: Packed) -> Callable[[int], Tensor] | None:
+    """For a stack: a function that decodes one of its matrices, and touches no other. None for anything else."""
+    if not isinstance(codec := packed.codec, Stacked) or packed.invalid:
+        return None
+    header = packed.shape[0] * _LENGTH_BYTES
+    lengths = packed.data[:header].clone().view(torch.int64).tolist()
+
+    def read(at: int) -> Tensor:
+        own = packed.data[:header].view(-1, _LENGTH_BYTES)[at], packed.data[header:].split(lengths)[at]
+        return replace(packed, codec=codec, data=torch.cat(own), shape=(1, *packed.shape[1:])).decode()[0]
+
+    return read
+
+
 def read_by_part(packed: Packed, read: Callable[[Packed], dict[str, Tensor]]) -> dict[str, Tensor] | None:
     """What `read` finds in each part, spread over the weight's own shape. None if `packed` has no parts."""
     if not isinstance(codec := packed.codec, Stacked | Filters):

@@ -1,6 +1,7 @@
 """Builds a job from a resolved config, through the registry's real constructors."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -14,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
 from qgrad.config.building.origin import data_for, origin_of, start_of, with_tokenizer
+from qgrad.config.building.packing import Packer, build_packer
 from qgrad.config.building.planned import check_planned_for, layers_in
 from qgrad.config.building.precision import build_precision, check_beside_recipe
 from qgrad.config.building.slots import Slots
@@ -97,14 +99,15 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         remark = ", which are from before that run quantized them" if start.file.path.name == IN_FLOAT else ""
         ranks.say(f"Starting from the weights in {start.file.path}{remark}.")
         precision = precision.without_replacing() if start.is_replaced else precision
-    sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass)
+    packer = build_packer(config, settings, trains_quantized)
+    sites, optimizer = _rehearse(model, precision, make_optimizer, settings, data, shows_a_pass, packer)
     has_rates = any(group.get("lr") is not None for group in (config["updates"].get("groups") or {}).values())
     usual = optimizer.defaults if has_rates else optimizer.param_groups[0]
     lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
     with warnings.catch_warnings(action="ignore"):
         make_scheduler(optimizer, 1000 * settings.epochs, 1000)
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
-    return Job(parts, method, data, settings, seed, sites), slots.record
+    return Job(dataclasses.replace(parts, pack_frozen=packer), method, data, settings, seed, sites), slots.record
 
 
 def layers_as_built(config: Config, job: Job) -> list[str]:
@@ -142,6 +145,7 @@ def _rehearse(
     settings: TrainerSettings,
     data: Data,
     shows_a_pass: bool,
+    packer: Packer | None,
 ) -> tuple[str, Optimizer]:
     """Try every policy and the optimizer on a copy. Returns the table of sites, and that optimizer."""
     with torch.random.fork_rng(devices=[]):
@@ -149,6 +153,8 @@ def _rehearse(
             warnings.filterwarnings("ignore", "fold_bn removed")  # the real model may be trained by then
             trial = quantize_model(copy.deepcopy(model), precision.policy)
         remark = _try_a_pass(trial, data, shows_a_pass)
+        if packer is not None:
+            packer.check(trial, precision.schedule)
         optimizer = make_optimizer(trial)
         sites = describe_sites(trial, optimizer, precision) + remark
         _check_overflows_show(trial, settings)

@@ -24,7 +24,7 @@ _CHANGE_KEYS = ("forward", "backward", "rules", "default")
 def build_precision(config: Config, slots: Slots, epochs: int) -> Precision:
     """`epochs` is for how many the quantized model trains."""
     node, quantizer = config["policy"], config["quantizer"]
-    check_keys(node, [*_POLICY_KEYS, "loss", "schedule"], "policy")
+    check_keys(node, [*_POLICY_KEYS, "loss", "schedule", "pack_frozen"], "policy")
     first, loss = _build_policy("policy", node, slots), slots.quantizer("policy.loss", node.get("loss"), "loss")
     loss = loss.copy_for("", "loss") if loss is not None and loss.is_active else None
     if loss is not None:

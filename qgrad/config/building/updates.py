@@ -12,6 +12,7 @@ from qgrad.config.building.slots import Slots
 from qgrad.config.resolve import build_choice, check_keys
 from qgrad.errors import SettingError, check_flag, check_number, choices, within
 from qgrad.metrics.site import parameter_sites
+from qgrad.nn.packing.packed_weight import is_packed
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.selection import check_type_name, has_type, layers_of
 from qgrad.optim import quantize_optimizer
@@ -156,7 +157,8 @@ def _for_model(settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def _take(left: dict[str, Tensor], names: list[str], settings: dict[str, Any]) -> dict[str, Any]:
-    return {"params": [(name, left.pop(name)) for name in names], **settings}
+    taken = [(name, left.pop(name)) for name in names]
+    return {"params": [(name, parameter) for name, parameter in taken if not is_packed(parameter)], **settings}
 
 
 def _select(model: nn.Module, left: list[str], selectors: Config, is_strict: bool) -> list[str]:

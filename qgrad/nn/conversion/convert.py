@@ -14,9 +14,11 @@ from qgrad.metrics import meter
 from qgrad.nn.conversion.folding import fold_batch_norms
 from qgrad.nn.conversion.install import attach, detach
 from qgrad.nn.conversion.late_layers import LateLayers
+from qgrad.nn.conversion.pack import carry_over, unpack
 from qgrad.nn.conversion.replace import Changes, replace_modules
 from qgrad.nn.conversion.survey import FirstPass
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.packed_parameters import listed
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.call_plan import expected_calls
 from qgrad.nn.rules.plan import Plan, make_plan
@@ -85,7 +87,8 @@ def quantize_model(model: Model, policy: Policy | Rule, keep_original: bool = Fa
 def set_policy(model: Model, policy: Policy | Rule) -> Model:
     """Give `model` the quantizers of another policy, as in the middle of training.
 
-    Parameters, optimizers and replaced modules stay. Observed ranges and learned scales start afresh.
+    Parameters, optimizers and replaced modules stay. Observed ranges and learned scales start afresh. A packed weight
+    stays as it is, so the policy must give it the same codec.
     """
     record: _Conversion | None = vars(model).get(_RECORD)
     if record is None:
@@ -98,12 +101,13 @@ def set_policy(model: Model, policy: Policy | Rule) -> Model:
     record.attached.undo()
     try:
         plan = make_plan(model, policy)
+        carry_over(model, plan)
     except BaseException:
         for change in current:
             record.attached.set(*change)
         raise
     _install(model, plan, policy, record)
-    if any(list(quantizer.parameters()) for quantizer in quantizers_of(model)):
+    if any(list(quantizer.parameters()) for quantizer in quantizers_of(model) if quantizer.packed is None):
         warnings.warn(
             "The learned scales are new parameters. They train only once an optimizer holds them.", stacklevel=2
         )
@@ -133,13 +137,25 @@ def recover(model: Model) -> Model:
     """Take the quantizers off and put replaced modules back. A model that is not quantized is left alone.
 
     After `keep_original=True`, the parameters and buffers get their old values too, and BatchNorm is unfolded.
+    Otherwise a packed weight comes back with its coded values.
     """
+    records = [vars(module)[_RECORD] for module in model.modules() if _RECORD in vars(module)]
+    if (names := unpack(model)) and not (records and all(each.original is not None for each in records)):
+        warnings.warn(f"These were packed, so they come back with their coded values: {listed(names)}.", stacklevel=2)
     for module in list(model.modules()):
         record: _Conversion | None = vars(module).pop(_RECORD, None)
         if record is not None:
             _undo(module, record)
     detach(model, Changes())  # a part of a quantized model
     return model
+
+
+def strip(model: nn.Module) -> None:
+    """Take the quantizers off, but leave the weights, and the modules that were replaced or folded."""
+    for module in list(model.modules()):
+        if (record := vars(module).pop(_RECORD, None)) is not None:
+            _undo(module, _Conversion({}, False, None, attached=record.attached))
+    detach(model, Changes())
 
 
 def _undo(model: nn.Module, record: _Conversion) -> None:

@@ -12,8 +12,10 @@ from qgrad.common.torch_private import remove_hooks
 from qgrad.nn.calls.counter import CallCounter, CountingHooks
 from qgrad.nn.calls.layer_calls import CALLS, enter_child, leave_child
 from qgrad.nn.conversion.replace import Changes
+from qgrad.nn.layers import adapters
 from qgrad.nn.layers.attention import keep_children_running
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.packed_parameters import packed_in
 from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.layers.tf32 import exposure_of
 from qgrad.nn.quantizers.families import PerCall
@@ -21,7 +23,7 @@ from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.rules.plan import Plan
 from qgrad.nn.rules.selection import Layer, layers_of
 
-_LAYER_STATE = ("quantizers", "is_nested", "tf32_exposure", "_counter", "_call")
+_LAYER_STATE = ("quantizers", "is_nested", "tf32_exposure", "_counter", "_call", "_has_packed")
 
 
 def attach(model: nn.Module, plan: Plan, changes: Changes) -> None:
@@ -47,6 +49,8 @@ def attach(model: nn.Module, plan: Plan, changes: Changes) -> None:
         elif isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
             changes.set(module, "use_nested_tensor", False)
     _hook_calls(model, plan)
+    for module in model.modules():
+        adapters.guard_merging(module, module._modules.get(adapters.BASE))
     for path, module in model.named_modules():
         if isinstance(module, Quantizer) and not module.path and ".quantizers." not in f".{path}":
             module.path = path  # one that the user placed by hand
@@ -74,6 +78,8 @@ def _swap_class(module: Any, quantizers: dict[str, Any], device: torch.device | 
     vars(module).update(quantizers=nn.ModuleDict(quantizers).train(module.training).to(device), is_nested=is_nested)
     module.tf32_exposure = exposure_of(module, quantizers)
     already_coded.enrol(module)
+    if packed_in(module):
+        module._has_packed = True
     for name, quantizer in quantizers.items():
         if isinstance(quantizer, Quantizer) and quantizer.parameter_name and quantizer.observer is not None:  # noqa: SIM102
             if quantizer.observer.is_learned and not getattr(module, name).is_meta:  # a first look gives it its shape
@@ -113,6 +119,7 @@ def detach(model: nn.Module, changes: Changes) -> None:
     changes.undo()
     for module in [model, *_descendants(model)]:
         remove_hooks(module, keep_children_running, enter_child, leave_child, CountingHooks.before, CountingHooks.after)
+        adapters.drop_guard(module)
         if isinstance(module, QuantizedLayer):
             already_coded.withdraw(module)
             for name in _LAYER_STATE:

@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from inspect import ismethod
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.compiler import is_compiling
 
 from qgrad.common.torch_private import (
     base_of,
+    forward_hooks,
     function_modes,
     module_called_in,
     push_function_mode,
@@ -71,6 +73,17 @@ class FirstPass:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_survey": None}
+
+    @staticmethod
+    def read_in_float(model: nn.Module) -> list[str]:
+        """The `parameters` of each quantized model within `model`, by their names in that."""
+        return [
+            f"{path}.{name}".lstrip(".")
+            for path, module in model.named_modules()
+            for hook in forward_hooks(module)
+            if ismethod(hook) and isinstance(hook.__self__, FirstPass)
+            for name in hook.__self__.parameters
+        ]
 
     def before(self, model: nn.Module, _: object) -> None:
         """The forward pre-hook."""

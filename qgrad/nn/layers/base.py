@@ -21,8 +21,10 @@ from qgrad.errors import SettingError
 from qgrad.metrics.site import Site
 from qgrad.nn.calls.counter import CallCounter
 from qgrad.nn.calls.layer_calls import CALLS
-from qgrad.nn.layers import tf32
+from qgrad.nn.layers import packed_parameters, tf32
 from qgrad.nn.layers.nested import map_floats
+from qgrad.nn.packing.deferred import hidden_from_saving_hooks
+from qgrad.nn.packing.packed_weight import PackedParameter, is_packed
 from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer
@@ -66,6 +68,8 @@ class QuantizedLayer(nn.Module):
     _counter: CallCounter | None = None
     """Numbers its calls, if its rule has `per_call`."""
     _call: int | None = None
+    _has_packed = False
+    """Whether any of its sites holds a packed parameter."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -89,7 +93,16 @@ class QuantizedLayer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter):
             note_gathered(value, self._parameters.get(name))
+        replaces_packed = self._has_packed and is_packed(old := self._parameters.get(name)) and value is not old
         super().__setattr__(name, value)
+        if replaces_packed and name in self.quantizers:
+            self.quantizers[name].packed = None  # type: ignore[assignment]
+
+    def _hold(self, name: str, stand_in: PackedParameter) -> None:
+        """Put a packed parameter in the place of the float one."""
+        site: Any = self.quantizers[name]
+        site._note_coded(None)
+        site.packed, self._parameters[name], self._has_packed = stand_in.held, stand_in, True
 
     @classmethod
     def parameter_roles(cls, layer: nn.Module) -> dict[str, str]:
@@ -135,7 +148,8 @@ class QuantizedLayer(nn.Module):
         if "input" in sites:
             args, kwargs = self._code_inputs(args, kwargs)
         calls: Any = sites.get(CALLS)
-        result = self.compute(*args, **kwargs) if calls is None else calls.run(self.compute, self._call, args, kwargs)
+        compute = self._compute_packed if self._has_packed and not is_compiling() else self.compute
+        result = compute(*args, **kwargs) if calls is None else calls.run(compute, self._call, args, kwargs)
         matmuls = self.layer_matmuls if MATMULS in sites else None
         if matmuls is not None and not matmuls.has_run:
             raise SettingError(
@@ -153,6 +167,10 @@ class QuantizedLayer(nn.Module):
         # Another thread that removed the stand-ins mid-call would leave this one running in float.
         with _locks.get(self) or _locks.setdefault(self, threading.RLock()):
             return self._compute_with_stand_ins(args, kwargs)
+
+    def _compute_packed(self, *args: Any, **kwargs: Any) -> Any:
+        with hidden_from_saving_hooks():
+            return self.compute(*args, **kwargs)
 
     def code_output(self, result: Any) -> Any:
         """Code the floating-point tensors in what `compute` returned."""
@@ -173,6 +191,10 @@ class QuantizedLayer(nn.Module):
 
     def coded_parameter(self, name: str) -> Any:
         """The parameter `name` as the layer computes with it."""
+        if self._has_packed and is_compiling() and name in self.quantizers:
+            site: Any = self.quantizers[name]
+            if site.packed is not None:  # the compiler cannot follow the stand-in
+                return site.packed.traced()
         parameter = getattr(self, name)
         if name not in self.quantizers:
             return parameter
@@ -238,6 +260,8 @@ class QuantizedLayer(nn.Module):
         for name, parameter in self._parameters.items():
             quantizer: Any = self.quantizers._modules.get(name)
             if parameter is not None and quantizer is not None and quantizer.forward_codec is not None:
+                if is_packed(parameter):  # no optimizer can store it
+                    continue
                 if quantizer.has_state:
                     verb = "learns the codec of" if quantizer.observer is None else "observes"
                     raise SettingError(f"'{quantizer.path}' {verb} its {name}, so it must keep a float master.")
@@ -285,17 +309,28 @@ class QuantizedLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         self.quantizers._apply(fn)
-        return super()._apply(fn, *args, **kwargs)
+        with packed_parameters.set_aside(self) as packed:
+            packed_parameters.follow(packed, fn)
+            return super()._apply(fn, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            destination.update({prefix + name: x.held.stored for name, x in packed_parameters.packed_in(self).items()})
         self.quantizers.state_dict(destination=destination, prefix=f"{prefix}quantizers.", keep_vars=keep_vars)
         records = {name: q._already_coded.plain() for name, _, q in self._readers() if q._already_coded is not None}
         if records and hasattr(destination, "_metadata"):  # there, so that the keys stay those of the float model
             destination._metadata.setdefault(prefix[:-1], {})["already_coded"] = records
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
     ) -> None:
         device = next((parameter.device for parameter in self.parameters()), None)
         if device is None or device.type == "meta":  # its parameters may be about to be assigned
@@ -309,7 +344,9 @@ class QuantizedLayer(nn.Module):
         for name, _, quantizer in self._readers():
             if saved := metadata.get("already_coded", {}).get(name):
                 quantizer._note_coded(AlreadyCoded.from_plain(saved, quantizer.forward_codec))
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+        packed_parameters.load_packed_parameters(self, state_dict, prefix, missing, errors)
+        with packed_parameters.set_aside(self):
+            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
 
     def extra_repr(self) -> str:
         shown = [f"{name}=({quantizer.extra_repr()})" for name, quantizer in self.quantizers.items()]

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qgrad.common.torch_private import after_backward, forward_hooks, is_joining, never_compiled, tree_leaves
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.shared_bytes import share_packed_weights
 from qgrad.nn.quantizers.ranges import histories_of
 
 
@@ -81,6 +82,7 @@ def _notice_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> N
         return
     if any(isinstance(module, QuantizedLayer) for module in child.modules()):
         reduce_with_gradients(parent)
+        share_packed_weights(parent, child)
 
 
 # A model is not told that it is being wrapped, and a layer cannot ask: on some rank it may never run.

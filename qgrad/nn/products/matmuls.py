@@ -11,6 +11,7 @@ from torch.nn import functional
 from qgrad.codecs.base import Codec
 from qgrad.common.torch_private import never_compiled, padding_of
 from qgrad.kernels import dispatch
+from qgrad.nn.packing.deferred import values_of
 from qgrad.nn.products.accumulation import NarrowAccumulator
 from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
 from qgrad.nn.products.operands import MatmulSite, OperandSite
@@ -196,7 +197,7 @@ class _ThreeMatmuls(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.matmuls, ctx.layout, ctx.training, ctx.is_parameter = matmuls, layout, matmuls.training, is_parameter
-        y = _product(ctx, "output", x, weight, x)
+        y = _product(ctx, "output", x, values_of(weight), x)
         if bias is not None:
             y += bias.view(-1, *[1] * (y.dim() - 2))
         return y.detach()  # a view made in here would refuse a following in-place op
@@ -205,7 +206,7 @@ class _ThreeMatmuls(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(f"'{ctx.matmuls.path}' has matmuls or accumulate, so it has no second derivatives.")
-        x, weight = ctx.saved_tensors
+        x, weight = map(values_of, ctx.saved_tensors)
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         if ctx.training:
             ctx.matmuls.end_step()

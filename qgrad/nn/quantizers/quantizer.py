@@ -17,8 +17,9 @@ from qgrad.common.torch_private import count_function_modes, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
 from qgrad.metrics import meter
-from qgrad.metrics.reporting import When, is_heard, report
+from qgrad.metrics.reporting import When, is_heard, report, report_decoding
 from qgrad.metrics.site import Site
+from qgrad.nn.packing.packed_weight import PackedParameter, PackedWeight
 from qgrad.nn.quantizers.estimators import STRAIGHT_THROUGH, Estimator, EstimatorLike, as_estimator
 from qgrad.nn.quantizers.frozen_weights import KeepsFrozenWeight
 from qgrad.nn.quantizers.own_gradients import first_round_trip, warn_of_ignored
@@ -49,6 +50,8 @@ class Quantizer(KeepsFrozenWeight):
     """
 
     estimator: Estimator = STRAIGHT_THROUGH
+    packed: PackedWeight | None = None
+    """Its parameter, once `pack_weights` has packed that. It then decodes instead of coding."""
     _is_off = False
     _already_coded: AlreadyCoded | None = None
     """Of its parameter, from whoever has stored that in the forward codec."""
@@ -91,6 +94,8 @@ class Quantizer(KeepsFrozenWeight):
             values = per_expert(optional_codec(forward), self._stacked)
         with within("backward"):
             gradients = per_expert(optional_codec(backward), self._stacked)
+        if self.packed is not None and values != self.forward_codec:
+            self.packed.refuse(f"its codec cannot change to {values}")
         self.estimator.check(values)
         warn_if_learnable(gradients, "in a backward codec")
         module = None if values is None else values.learnable_module
@@ -117,6 +122,8 @@ class Quantizer(KeepsFrozenWeight):
 
     def set_observer(self, observer: ObserverLike) -> None:
         """Give this quantizer its own copy of `observer`."""
+        if self.packed is not None:
+            self.packed.refuse("its range cannot change")
         source = copy.deepcopy(as_range_source(observer))
         source.check(self.forward_codec)
         self.observer = source
@@ -172,6 +179,8 @@ class Quantizer(KeepsFrozenWeight):
                 self._note_first(x.dtype)
             if meter.active:
                 meter.note_recomputation()
+        if self.packed is not None and isinstance(x, PackedParameter) and x.held is self.packed:
+            return self._decode(x, axes)
         step = None
         if (source := self.observer) is not None:
             source.follow(x.device)
@@ -187,6 +196,19 @@ class Quantizer(KeepsFrozenWeight):
         if not self.training and self.parameter_name is not None and not is_compiling():
             return self._code_frozen(x, axes, self.forward_codec, source)
         return self._code_values(x, axes, affine)[0]
+
+    def _decode(self, x: PackedParameter, axes: Axes) -> Tensor:
+        held, codec = x.held, self.forward_codec
+        if x.requires_grad and torch.is_grad_enabled():
+            held.refuse("it cannot be trained, though its requires_grad is on")
+        if codec is None or Coding(codec, self.axis_for(codec, axes)).canonical(x.dim()) != held.coding.canonical(
+            x.dim()
+        ):
+            held.refuse("its codec and its axis cannot change")
+        coded = held.lend()
+        if is_heard():
+            report_decoding(self.site, self.tag or "weight", codec, held.reading, x, coded)
+        return coded
 
     @property
     def _only_codes(self) -> bool:

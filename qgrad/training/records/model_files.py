@@ -13,7 +13,7 @@ from torch import nn
 from qgrad.codecs.coding import Coding
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError, check_choice
-from qgrad.export.packed_files import read_packed
+from qgrad.export.packed_files import decode_in_place, read_packed
 from qgrad.training.records import torch_files
 
 FORMAT_VERSION = 1
@@ -108,7 +108,10 @@ class ModelFile:
             raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
         if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
-        return cls(path, saved.get("state_dict", saved))
+        try:
+            return cls(path, state := saved.get("state_dict", saved), decode_in_place(state))
+        except ValueError as error:
+            raise SettingError(f"{path}: {error}") from None
 
     def load_weights(self, model: nn.Module) -> None:
         """Load all but the ranges and histories into a float model."""

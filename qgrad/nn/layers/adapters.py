@@ -1,0 +1,57 @@
+"""peft's adapters, such as LoRA, around a quantized layer. Merging one changes what the layer computes."""
+
+import functools
+import warnings
+from typing import Any
+
+from torch import nn
+
+from qgrad.errors import SettingError
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.packed_parameters import packed_in
+
+BASE = "base_layer"
+"""The name under which an adapter holds its layer."""
+
+_WAY_OUT = "qgrad.bake(model) merges it into the coded weights instead, which keeps the results."
+
+
+def is_adapter(module: nn.Module) -> bool:
+    """Whether `module` is one of peft's layers, or derives from one. It imports nothing."""
+    return any(cls.__name__ == "BaseTunerLayer" and cls.__module__.startswith("peft.") for cls in type(module).__mro__)
+
+
+def guard_merging(module: nn.Module, base: nn.Module | None) -> None:
+    """If `module` is an adapter around the quantized `base`, make its `merge` say so. peft has no hook for that."""
+    if isinstance(base, QuantizedLayer) and is_adapter(module):
+        vars(module)["merge"] = functools.partial(_merge, module)
+
+
+def drop_guard(module: nn.Module) -> None:
+    """Undo `guard_merging`."""
+    if isinstance(guard := vars(module).get("merge"), functools.partial) and guard.func is _merge:
+        del vars(module)["merge"]
+
+
+def _merge(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+    base = adapter.get_base_layer()
+    if packed := packed_in(base):
+        raise SettingError(
+            f"No adapter can be merged into {next(iter(packed.values())).held.name}, which is held packed. {_WAY_OUT}"
+        )
+    if isinstance(base, QuantizedLayer):
+        warnings.warn(
+            "Merging an adapter into a quantized layer changes what the model computes: the layer then codes the "
+            f"adapter's part too, and rounding may erase it. {_WAY_OUT}",
+            stacklevel=1,
+        )
+    return type(adapter).merge(adapter, *args, **kwargs)
+
+
+def _notice_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == BASE:
+        guard_merging(parent, child)
+
+
+# For adapters that come after the quantizers. A layer is not told that it is being wrapped.
+nn.modules.module.register_module_module_registration_hook(_notice_wrapping)
