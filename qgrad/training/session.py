@@ -71,6 +71,8 @@ class Parts:
     """The file that the model's weights are from."""
     trains: bool = True
     """Whether the method may train."""
+    pack_frozen: Callable[[nn.Module], None] | None = None
+    """Packs the quantized model's frozen weights, if the policy asks for that."""
     base: Base | None = None
     """The weights of which the run's files need hold no copy."""
 
@@ -88,7 +90,7 @@ class Session:
     def __init__(self, parts: Parts, trainer: Trainer, folder: Path) -> None:
         self.model, self.data, self.lr, self.folder = parts.model, trainer.data, parts.lr, folder
         self._parts, self._trainer = parts, trainer
-        self._is_quantized = self._told_unfired = False
+        self._is_quantized = self._told_unfired = self._is_packed = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
         self._change: Key = 0
@@ -119,6 +121,12 @@ class Session:
             with aside(self._trainer.device, self._trainer.seed), self.autocast():
                 find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
+    def _pack_frozen(self) -> None:
+        """As late as can be, since calibration needs the floats."""
+        if self._is_quantized and not self._is_packed and self._parts.pack_frozen is not None:
+            self._is_packed = True
+            self._parts.pack_frozen(self.model)
+
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
         """Train with a new optimizer; by default as the config says. Before `quantize`, all is in float."""
 
@@ -138,6 +146,7 @@ class Session:
                 self._tell_unfired()
             self._make_change(when)
 
+        self._pack_frozen()
         self._optimizer = parts.make_optimizer(self.model, lr, not self._is_quantized)
         self._warn_of_narrowing()
         scheduler = parts.make_scheduler(self._optimizer, steps, trainer.steps_per_epoch)
@@ -168,6 +177,7 @@ class Session:
     def measure(self) -> None:
         """Run the Meter on one forward pass, for a method that does not train the quantized model."""
         trainer = self._trainer
+        self._pack_frozen()
         if trainer.settings.measure_every:
             with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed), self.autocast():
                 call(self.model.eval(), next(self.inputs(1)))
@@ -199,6 +209,7 @@ class Session:
     def finish(self) -> None:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
+        self._pack_frozen()
         self.score()
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         written = [PACKED] if settings.save_packed else []

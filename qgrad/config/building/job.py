@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qgrad import registry
 from qgrad.config.building.origin import base_of, data_for, origin_of, start_of, with_tokenizer
+from qgrad.config.building.packing import Packer, build_packer
 from qgrad.config.building.planned import check_planned_for, layers_in
 from qgrad.config.building.precision import build_precision, check_beside_recipe, check_timing
 from qgrad.config.building.slots import Slots
@@ -99,10 +100,11 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         remark = ", which are from before that run quantized them" if start.file.path.name == IN_FLOAT else ""
         ranks.say(f"Starting from the weights in {start.file.path}{remark}.")
         precision = precision.without_replacing() if start.is_replaced else precision
+    packer = build_packer(config, settings, trains_quantized)
     trial = trial_of(
         model, shares=is_hf_lm(config) and not precision.policy.replace, writes=make_optimizer.rounds_weights
     )
-    sites, optimizer = _rehearse(trial, precision, make_optimizer, settings, data, shows_a_pass)
+    sites, optimizer = _rehearse(trial, precision, make_optimizer, settings, data, shows_a_pass, packer)
     has_rates = any(group.get("lr") is not None for group in (config["updates"].get("groups") or {}).values())
     usual = optimizer.defaults if has_rates else optimizer.param_groups[0]
     lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
@@ -111,7 +113,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     if precision.schedule:
         check_timing(precision, Trainer(data, settings, seed), method.epochs_quantized(settings.epochs))
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
-    parts = dataclasses.replace(parts, base=base_of(config, method, model, start))
+    parts = dataclasses.replace(parts, pack_frozen=packer, base=base_of(config, method, model, start))
     return Job(parts, method, data, settings, seed, sites), slots.record
 
 
@@ -150,6 +152,7 @@ def _rehearse(
     settings: TrainerSettings,
     data: Data,
     shows_a_pass: bool,
+    packer: Packer | None,
 ) -> tuple[str, Optimizer]:
     """Try every policy and the optimizer on a stand-in. Returns the table of sites, and that optimizer."""
     with torch.random.fork_rng(devices=[]):
@@ -157,6 +160,8 @@ def _rehearse(
             warnings.filterwarnings("ignore", "fold_bn removed")  # the real model may be trained by then
             quantize_model(trial, precision.policy)
         remark = _try_a_pass(trial, data, shows_a_pass)
+        if packer is not None:
+            packer.check(trial, precision.schedule)
         optimizer = make_optimizer(trial)
         sites = describe_sites(trial, optimizer, precision) + remark
         _check_overflows_show(trial, settings)

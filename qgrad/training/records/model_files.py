@@ -14,7 +14,7 @@ from torch import nn
 from qgrad.codecs.coding import Coding
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError, check_choice, within
-from qgrad.export.packed_files import read_packed
+from qgrad.export.packed_files import decode_in_place, read_packed
 from qgrad.nn.rules.parts import adapters_of
 from qgrad.training.records import torch_files
 from qgrad.training.records.base_weights import Base, Record, check_base, filled, marks_of, without
@@ -116,7 +116,11 @@ class ModelFile:
             raise SettingError(f"{path} is damaged, or is not a state_dict saved with torch.save.")
         if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise SettingError(f"{path} has format version {saved['format_version']}. Upgrade qgrad to read it.")
-        return cls(path, saved.get("state_dict", saved), base=saved.get("base") if "state_dict" in saved else None)
+        state, base = (saved["state_dict"], saved.get("base")) if "state_dict" in saved else (saved, None)
+        try:
+            return cls(path, state, decode_in_place(state), base)
+        except ValueError as error:
+            raise SettingError(f"{path}: {error}") from None
 
     @property
     def weights(self) -> frozenset[str]:
