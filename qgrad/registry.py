@@ -18,7 +18,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "method": ("session",),
     "model": ("input_shape", "num_classes", "vocabulary"),
     "observer": (),
-    "optimizer": ("params",),
+    "optimizer": ("params", "model"),
     "replacement": (),
     "scale_rule": ("values",),
     "scheduler": ("optimizer", "steps", "steps_per_epoch"),
@@ -28,6 +28,10 @@ _constructors: dict[str, dict[str, Callable[..., Any]]] = {group: {} for group i
 _yielding: set[Callable[..., Any]] = set()
 name_checks: dict[str, Callable[[str], str | None]] = {}
 """For a group whose names are read by a grammar: what is to be said against a name that was just registered."""
+
+
+class Section:
+    """The base of a dataclass whose fields are nested settings, as in `model.lora.rank`, when it is a default."""
 
 
 def register(group: str, name: str) -> Callable[[Constructor], Constructor]:

@@ -23,8 +23,10 @@ from qgrad.errors import SettingError
 from qgrad.nn import quantize_model
 from qgrad.tasks.batches import Inputs, moved
 from qgrad.tasks.trained_on import TrainedOn
+from qgrad.training.machine.autocast import autocasting
 from qgrad.training.machine.randomness import aside
 from qgrad.training.methods import Evaluation
+from qgrad.training.records.base_weights import check_record
 from qgrad.training.records.preprocessing_files import load_preprocessing
 from qgrad.training.records.stored_run import StoredRun
 from qgrad.training.session import Session
@@ -48,6 +50,10 @@ class LoadedRun:
     classes: tuple[str, ...] | None
     target: tuple[float, float] | None
     _trained_on: TrainedOn = field(repr=False)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The context that the model was scored in: that of `trainer.autocast`, if the run had any."""
+        return autocasting(self.config["trainer"]["autocast"], next(self.model.parameters()).device)
 
     def prepare(self, raw: Any) -> Inputs:
         """Raw rows, images or texts as a batch for the model, on its device, preprocessed as its training data was."""
@@ -99,6 +105,7 @@ def _made_again(config: Mapping[str, Any], run: StoredRun) -> nn.Module:
     """An evaluation keeps no copy of its model, so its steps are repeated, on its data."""
     with contextlib.redirect_stdout(io.StringIO()):
         job, _ = build_job({**config, "trainer": {**config["trainer"], "device": "cpu"}})
+    check_record(job.parts.base, run.folder)
     session = Session(job.parts, Trainer(job.data, job.settings, job.seed), run.folder)
     assert isinstance(job.method, Evaluation)
     job.method.prepare(session)

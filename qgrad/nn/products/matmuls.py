@@ -13,6 +13,7 @@ from qgrad.codecs.base import Codec
 from qgrad.common.torch_private import never_compiled, padding_of
 from qgrad.kernels import dispatch
 from qgrad.metrics.reporting import parameter_listeners
+from qgrad.nn.packing.deferred import values_of
 from qgrad.nn.products.accumulation import NarrowAccumulator
 from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
 from qgrad.nn.products.operands import MatmulSite, OperandSite
@@ -212,12 +213,13 @@ class _ThreeMatmuls(torch.autograd.Function):
         is_parameter: bool,
     ) -> Tensor:
         ctx.matmuls, ctx.layout, ctx.training, ctx.is_parameter = matmuls, layout, matmuls.training, is_parameter
-        y, (coded_input, coded_weight) = _product(ctx, "output", layout.factors("output", x, weight, x), x, weight)
+        values = values_of(weight)
+        y, (coded_input, coded_weight) = _product(ctx, "output", layout.factors("output", x, values, x), x, values)
         rows = as_coded = None
         if "input" in matmuls._from_forward:
             rows = coded_input.matrix.detach()
         if "weight" in matmuls._from_forward:
-            as_coded = layout.as_weight(coded_weight.matrix, weight)
+            as_coded = layout.as_weight(coded_weight.matrix, values)
         if not is_compiling():  # tell `compress_saved` an activation from a parameter
             rows = rows if rows is None else rows.requires_grad_(x.requires_grad)
             for listener in parameter_listeners if as_coded is not None and is_parameter else ():
@@ -235,6 +237,7 @@ class _ThreeMatmuls(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(f"'{ctx.matmuls.path}' has matmuls or accumulate, so it has no second derivatives.")
         x, weight, patches, as_coded = ctx.saved_tensors
+        x, weight = values_of(x), values_of(weight)
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         if ctx.training:
             ctx.matmuls.end_step()
