@@ -30,6 +30,7 @@ from qgrad.nn import (
     sites,
 )
 from qgrad.nn.conversion.pack import pack_weights
+from qgrad.nn.gptq.whole_model import gptq
 from qgrad.optim import GradientExchange, LossScaler, quantize_optimizer
 from qgrad.registry import register
 from qgrad.site_table import SiteTable
@@ -67,6 +68,7 @@ __all__ = [
     "count_costs",
     "coverage",
     "export_integers",
+    "gptq",
     "load_packed",
     "load_run",
     "matmul",

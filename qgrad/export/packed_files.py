@@ -26,15 +26,18 @@ from qgrad.common.files import replacing
 from qgrad.errors import SettingError
 from qgrad.export.stored_weights import (
     Weights,
+    fixed_scales,
     storages,
     unique_tensors,
     warn_of_computed_weights,
     warn_of_other_readers,
 )
+from qgrad.kernels import dispatch
 from qgrad.nn.packing.packed_weight import is_packed
 from qgrad.nn.packing.self_describing import from_record, has_record, with_record
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.quantizers.ranges import FixedScales
 
 FORMAT, FORMAT_VERSION = "qgrad-packed", 2
 Shapes = dict[str, tuple[int, ...]]
@@ -52,13 +55,17 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
     warn_of_other_readers(model, stored)
     if not stored:
         raise SettingError("No parameter has a codec. Quantize the model, or name the optimizer's with weights=.")
-    contents, records, moving = {}, {}, []
+    contents, records, moving, fixed = {}, {}, [], fixed_scales(model, stored)
+    left_out = {buffer for source in fixed.values() for buffer in source.buffers()}
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor not in left_out}
+    aliases = {alias: name for alias, name in aliases.items() if name in tensors}
     codecs: dict[str, Any] = {}
     for name, tensor in tensors.items():
         if tensor in stored:
             packed = stored[tensor].encode(name, tensor)
             moving += [name] * stored[tensor].moves_again(tensor, packed)
             record, codec_name = record_of(packed), str(packed.codec)
+            record |= {"fixed_scales": True} if name in fixed else {}
             while codecs.setdefault(codec_name, record["codec"]) != record["codec"]:
                 codec_name += "'"  # two that print alike
             records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
@@ -106,6 +113,11 @@ def load_packed(model: nn.Module, path: str | PathLike[str]) -> None:
     known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
     held = {name for name, x in model.named_parameters(remove_duplicate=False) if is_packed(x)}
     state, codings = read_packed(path, known, functools.partial(_check_fit, path, model), held)
+    sites = {f"{path}.observer." for path, site in model.named_modules() if isinstance(site, Quantizer)}
+    for prefix in {key.removesuffix("scales") for key in state if key.endswith(".observer.scales")}:
+        own = model.get_submodule(prefix.removesuffix(".observer.")).forward_codec if prefix in sites else None
+        if str(own).encode() != bytes(state[f"{prefix}codec"].tolist()):  # it takes the decoded values
+            del state[f"{prefix}scales"], state[f"{prefix}codec"]
     model.load_state_dict(state)
     note_loaded(model, codings)
 
@@ -132,10 +144,22 @@ def read_packed(
         for name, code in packed.items():
             values = code.decode().view(shapes[name])  # in any case, since it checks the bytes
             state[name] = with_record(code, shapes[name]) if name in keep_packed else values
+            if records[name].get("fixed_scales"):
+                state |= _fixed_scales_in(name, code)
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path} is corrupt: its metadata does not describe its tensors ({error!r}).") from None
     state |= {alias: state[name] for alias, name in aliases.items()}
     return state, {name: Coding(code.codec, code.axis) for name, code in packed.items()}
+
+
+def _fixed_scales_in(name: str, packed: Packed) -> dict[str, Tensor]:
+    """The entries of a `state_dict` for the site of this parameter."""
+    codec: Any = packed.codec
+    scales = dispatch.read_scales(
+        packed.data, codec.element(), codec.grouping_of(packed.shape, packed.axis), packed.shape
+    )
+    path, dot, own = name.rpartition(".")
+    return FixedScales(codec, scales).state_dict(prefix=f"{path}{dot}quantizers.{own}.observer.")
 
 
 def decode_in_place(state: dict[str, Any]) -> dict[str, Coding]:
@@ -202,7 +226,8 @@ def _check_fit(path: object, model: nn.Module, shapes: Shapes) -> None:
         for name, module in model.named_modules()
         if isinstance(module, SiteFamily) or (isinstance(module, Quantizer) and _takes_a_range(module))
     )
-    problems = [f"it lacks {name}" for name in current if name not in shapes]
+    fixed = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, FixedScales))
+    problems = [f"it lacks {name}" for name in current if name not in shapes and not name.startswith(fixed)]
     for name, shape in shapes.items():
         if name.startswith(observers):  # these take their shapes from the file
             continue

@@ -1,7 +1,7 @@
 """Which codec each of a model's parameters is stored in, and its packed form."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from qgrad.nn.packing.storage import Storage
 from qgrad.nn.products.matmuls import MATMULS
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
-from qgrad.nn.quantizers.ranges import histories_of
+from qgrad.nn.quantizers.ranges import FixedScales, histories_of
 from qgrad.nn.rules.selection import layers_of
 from qgrad.optim.quantize import QuantizedOptimizer
 
@@ -129,13 +129,25 @@ def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, aliases
 
 
+def fixed_scales(model: nn.Module, stored: Collection[Tensor]) -> dict[str, FixedScales]:
+    """By the name of each `stored` parameter, its fixed scales if it has any. Its packed bytes hold them anyway."""
+    return {
+        f"{path}.{name}".lstrip("."): site.observer
+        for path, layer in model.named_modules()
+        if isinstance(layer, QuantizedLayer)
+        for name, site in layer.quantizers.items()
+        if isinstance(site, Quantizer) and isinstance(site.observer, FixedScales) and layer._parameters[name] in stored
+    }
+
+
 def weights_footprint(model: nn.Module, weights: Weights = None) -> int | Tensor:
     """The bytes of the whole `state_dict` when packed, with tensors that have no codec at full width.
 
     The maxima of delayed scaling are left out: only training needs them.
     """
     stored = storages(model, weights)
-    maxima = {id(buffer) for history in histories_of(model) for buffer in history.buffers()}
+    sources = *histories_of(model), *fixed_scales(model, stored).values()
+    left_out = {id(buffer) for source in sources for buffer in source.buffers()}
     state = model.state_dict(keep_vars=True).values()
-    tensors = {id(x): x for x in state if isinstance(x, Tensor) and id(x) not in maxima}.values()
+    tensors = {id(x): x for x in state if isinstance(x, Tensor) and id(x) not in left_out}.values()
     return sum(stored[x].nbytes(x) if x in stored else x.nbytes for x in tensors)

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from torch import nn
+
 from qgrad.errors import SettingError, check_flag, check_number, check_whole
 from qgrad.nn import Quantizer, calibrate
 from qgrad.nn.conversion.post_training import integer_quantizers
+from qgrad.nn.gptq.solver import USUAL_DAMPING
+from qgrad.nn.gptq.whole_model import checked_targets, gptq
 from qgrad.registry import register, register_yielding, settings_of
-from qgrad.training.session import Session
+from qgrad.training.session import Precision, Session
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,9 @@ class Method:
     def epochs_quantized(self, trainer_epochs: int) -> int:
         """For how many epochs the quantized model trains."""
         return trainer_epochs
+
+    def check(self, quantized: nn.Module, precision: Precision) -> None:
+        """Raise, before any work, if it cannot do with a model that is quantized like this one."""
 
     def run(self, session: Session) -> None:
         """Do the work. The final scores and model.pt follow by themselves."""
@@ -136,6 +143,59 @@ class QuantizationAware(PostTraining):
     def after_calibration(self, session: Session) -> None:
         session.score("ptq/")
         session.fit(self.epochs, session.lr / 10 if self.lr is None else self.lr)
+
+
+@register_yielding("method", "gptq")
+@dataclass(frozen=True, kw_only=True)
+class GPTQ(Method):
+    """Round the weights of the policy's linear and convolutional layers by GPTQ, on training batches.
+
+    Args:
+        damping: The share of a Hessian's mean diagonal that is added to that diagonal.
+        train_first: Train in float before that. By default only a model that is neither pretrained nor a checkpoint's.
+        epochs: Then fine-tune for so many, at `lr`; by default at a tenth of `optimizer.lr`.
+    """
+
+    calibration_batches: int = 32
+    damping: float = USUAL_DAMPING
+    train_first: bool | None = None
+    epochs: int = 0
+    lr: float | None = None
+    starts_from_float: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_whole("calibration_batches", self.calibration_batches, 1)
+        check_number("damping", self.damping, 0)
+        check_flag("train_first", self.train_first or False)
+        check_whole("epochs", self.epochs, 0)
+        check_number("lr", self.lr or 0)
+        if self.lr is not None and not self.epochs:
+            raise SettingError("lr is for fine-tuning, so it needs method.epochs.")
+        super().__post_init__()
+
+    def epochs_quantized(self, trainer_epochs: int) -> int:
+        return self.epochs
+
+    def check(self, quantized: nn.Module, precision: Precision) -> None:
+        checked_targets(quantized)
+        if precision.schedule:
+            raise SettingError("policy.schedule would discard the scales that GPTQ fixes. Use it with method=train.")
+
+    def run(self, session: Session) -> None:
+        if not session.starts_trained if self.train_first is None else self.train_first:
+            session.fit()
+            if session.keeps("float"):
+                session.save("model_float.pt")
+        session.score("float/")
+        session.quantize()
+        with session.aside():
+            gptq(session.model, session.inputs(self.calibration_batches), damping=self.damping)
+        session.calibrate(self.calibration_batches)
+        if self.epochs:
+            session.score("ptq/")
+            session.fit(self.epochs, session.lr / 10 if self.lr is None else self.lr)
+        else:
+            session.measure()
 
 
 @register_yielding("method", "eval")

@@ -5,7 +5,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ class Parts:
     """Packs the quantized model's frozen weights, if the policy asks for that."""
     base: Base | None = None
     """The weights of which the run's files need hold no copy."""
+    is_pretrained: bool = False
 
 
 class Session:
@@ -85,11 +86,13 @@ class Session:
         data: The three splits.
         lr: The config's learning rate.
         folder: The run folder.
+        starts_trained: Whether the model is pretrained, or has the weights of `method.checkpoint`.
     """
 
     def __init__(self, parts: Parts, trainer: Trainer, folder: Path) -> None:
         self.model, self.data, self.lr, self.folder = parts.model, trainer.data, parts.lr, folder
         self._parts, self._trainer = parts, trainer
+        self.starts_trained = parts.is_pretrained or parts.start is not None
         self._is_quantized = self._told_unfired = self._is_packed = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
@@ -112,13 +115,13 @@ class Session:
         """Fix the range of each observer that got none from `method.checkpoint`, on up to `count` training batches."""
         if chosen := [quantizer for name, quantizer in observed(self.model).items() if name not in self._restored]:
             ranks.say(f"Calibrating {len(chosen)} sites on the training split.")
-            with aside(self._trainer.device, self._trainer.seed), self.autocast():
+            with self.aside():
                 calibrate_sites(self.model, chosen, self.inputs(count))
 
     def _find_sites(self) -> None:
         """So that an optimizer, the other ranks and a compiler all meet the sites of calls from the start."""
         if families_of(self.model):
-            with aside(self._trainer.device, self._trainer.seed), self.autocast():
+            with self.aside():
                 find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
     def _pack_frozen(self) -> None:
@@ -170,6 +173,12 @@ class Session:
         """The context of `trainer.autocast`, for forward passes that a method makes itself."""
         return autocasting(self._trainer.settings.autocast, self._trainer.device)
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """`autocast`, with random bits of its own: training goes on as if these passes had not been."""
+        with aside(self._trainer.device, self._trainer.seed), self.autocast():
+            yield
+
     def inputs(self, count: int | None = None) -> Iterator[Inputs]:
         """The inputs of up to `count` training batches, as for calibration."""
         return (inputs for inputs, _ in itertools.islice(self._trainer.training_batches(), count))
@@ -179,7 +188,7 @@ class Session:
         trainer = self._trainer
         self._pack_frozen()
         if trainer.settings.measure_every:
-            with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed), self.autocast():
+            with trainer.meter, torch.no_grad(), self.aside():
                 call(self.model.eval(), next(self.inputs(1)))
 
     def score(self, prefix: str = "") -> dict[str, Any]:

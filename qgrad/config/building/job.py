@@ -104,7 +104,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     trial = trial_of(
         model, shares=is_hf_lm(config) and not precision.policy.replace, writes=make_optimizer.rounds_weights
     )
-    sites, optimizer = _rehearse(trial, precision, make_optimizer, settings, data, shows_a_pass, packer)
+    sites, optimizer = _rehearse(trial, method, precision, make_optimizer, settings, data, shows_a_pass, packer)
     has_rates = any(group.get("lr") is not None for group in (config["updates"].get("groups") or {}).values())
     usual = optimizer.defaults if has_rates else optimizer.param_groups[0]
     lr, make_scheduler = float(usual.get("lr") or 0), functools.partial(_build_scheduler, config)
@@ -113,8 +113,13 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
     if precision.schedule:
         check_timing(precision, Trainer(data, settings, seed), method.epochs_quantized(settings.epochs))
     parts = Parts(model.to(device), precision, exchange, lr, make_optimizer, make_scheduler, start, method.trains)
-    parts = dataclasses.replace(parts, pack_frozen=packer, base=base_of(config, method, model, start))
+    base, is_pretrained = base_of(config, method, model, start), _is_pretrained(config["model"])
+    parts = dataclasses.replace(parts, pack_frozen=packer, base=base, is_pretrained=is_pretrained)
     return Job(parts, method, data, settings, seed, sites), slots.record
+
+
+def _is_pretrained(model: Config) -> bool:
+    return bool(model.get("weights") if model.get("kind") == "torchvision" else model.get("pretrained"))
 
 
 def layers_as_built(config: Config, job: Job) -> list[str]:
@@ -147,6 +152,7 @@ def _build_exchange(node: Config, slots: Slots) -> Exchange:
 
 def _rehearse(
     trial: nn.Module,
+    method: Method,
     precision: Precision,
     make_optimizer: OptimizerMaker,
     settings: TrainerSettings,
@@ -159,6 +165,8 @@ def _rehearse(
         with within("policy"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fold_bn removed")  # the real model may be trained by then
             quantize_model(trial, precision.policy)
+        with within("method"):
+            method.check(trial, precision)
         remark = _try_a_pass(trial, data, shows_a_pass)
         if packer is not None:
             packer.check(trial, precision.schedule)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from qgrad.common.torch_private import (
     base_of,
@@ -24,6 +25,7 @@ from qgrad.common.torch_private import (
 from qgrad.kernels import dispatch
 from qgrad.nn.calls.layer_calls import LayerCalls
 from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call
+from qgrad.nn.conversion.causality import says_it_is_causal, warn_if_it_sees_the_future
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.quantizers.watchers import CallWatcher
@@ -103,6 +105,8 @@ class FirstPass:
         self._survey = None
         if sys.exception() is survey.error_at_start:
             self.operations, self.parameters = list(dict.fromkeys(survey.notes.values())), survey.parameters
+            if survey.is_causal or says_it_is_causal(model):
+                warn_if_it_sees_the_future(model)
             if idle := self.idle_rules(model):
                 listed = ", ".join(f"'{rule}' ({operation})" for rule, operation in idle)
                 warnings.warn(
@@ -131,12 +135,12 @@ class _Survey(CallWatcher):
         self.coded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.sums: dict[int, tuple[weakref.ref[Tensor], object]] = {}
         self.hooks: list[Any] = []
-        self.stepped_aside = False
+        self.stepped_aside = self.is_causal = False
 
     def open(self) -> None:
         push_function_mode(self)
         for module in self.attentions:  # it leaves its fused path under any mode, which would change last bits
-            self.hooks.append(module.register_forward_pre_hook(self._step_aside))
+            self.hooks.append(module.register_forward_pre_hook(self._step_aside, with_kwargs=True))
             self.hooks.append(module.register_forward_hook(self._step_back, always_call=True))
 
     def close(self) -> bool:
@@ -148,7 +152,8 @@ class _Survey(CallWatcher):
         remove_function_mode(self)
         return True
 
-    def _step_aside(self, module: nn.Module, _: object) -> None:
+    def _step_aside(self, module: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
+        self.is_causal |= kwargs.get("is_causal") is True
         is_reached = any(isinstance(each, LayerCalls) and "attention" in each.rules for each in module.modules())
         if not is_compiling() and not is_reached and function_modes()[-1:] == [self]:
             self.notes[object()] = FloatOperation(self.paths[id(module)], "attention")
@@ -169,6 +174,8 @@ class _Survey(CallWatcher):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if function is functional.scaled_dot_product_attention and not is_compiling():
+            self.is_causal |= (kwargs or {}).get("is_causal", args[5:6] and args[5]) is True
         if not is_compiling() and not self.depth and isinstance(result, Tensor | tuple):
             self._note(getattr(function, "__name__", ""), function, args, kwargs or {}, result)
         return result

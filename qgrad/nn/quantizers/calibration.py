@@ -82,7 +82,7 @@ def calibrate_sites(
         model.eval()
         with torch.no_grad():
             for batch in batches:
-                (forward or _runner(model))(batch)
+                (forward or runner_of(model))(batch)
         for quantizer in chosen:
             _finish(quantizer)
     except BaseException:
@@ -109,7 +109,7 @@ def find_sites(model: nn.Module, batch: Any, forward: Callable[[Any], object] | 
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), meter.paused():
             model.eval()
-            (forward or _runner(model))(batch)
+            (forward or runner_of(model))(batch)
     finally:
         for module in model.modules():  # a new site follows its family
             for child in module.children():
@@ -136,7 +136,8 @@ def _finish(quantizer: Any) -> None:
     quantizer.observer.freeze()
 
 
-def _runner(model: nn.Module) -> Callable[[Any], object]:
+def runner_of(model: nn.Module) -> Callable[[Any], object]:
+    """What runs a batch of any of the usual forms through `model`."""
     device = _device_of(model)
 
     def moved(value: Any) -> Any:

@@ -23,7 +23,7 @@ from qgrad.nn.packing.packed_weight import PackedParameter, PackedWeight
 from qgrad.nn.quantizers.estimators import STRAIGHT_THROUGH, Estimator, EstimatorLike, as_estimator
 from qgrad.nn.quantizers.frozen_weights import KeepsFrozenWeight
 from qgrad.nn.quantizers.own_gradients import first_round_trip, warn_of_ignored
-from qgrad.nn.quantizers.ranges import ObserverLike, RangeSource, as_range_source
+from qgrad.nn.quantizers.ranges import FixedScales, ObserverLike, RangeSource, as_range_source
 from qgrad.nn.quantizers.straight_through import Affine, Axes, CodedGradient, Estimated, normalised
 from qgrad.nn.quantizers.watchers import unwatched, watchers
 
@@ -106,7 +106,7 @@ class Quantizer(KeepsFrozenWeight):
         elif values is not None and module is not None and any(each.requires_grad for each in module.parameters()):
             warn_of_ignored(values, "learnable parameters", self.estimator)
             self._is_unexamined = False
-        if self.observer is not None and not _share_a_range(values, self.forward_codec):
+        if self.observer is not None and not self.observer.outlives(self.forward_codec, values):
             self.observer = None
         self._checked_dtype = None
         self.forward_codec: Codec | None = values
@@ -358,6 +358,11 @@ class Quantizer(KeepsFrozenWeight):
         """Take a saved range out of `state_dict`, even if this quantizer has no observer yet."""
         prefix += "observer."
         saved, codec = _under(state_dict, prefix), self.forward_codec
+        if "scales" in saved:
+            self.observer = FixedScales.from_saved(saved, codec, prefix).to(device)
+            return
+        if isinstance(self.observer, FixedScales) and self.packed is None:  # they were for the weights that are going
+            self.observer = None
         if not saved or codec is None or not codec.takes_a_range:
             return
         if self.observer is None:
@@ -388,10 +393,6 @@ class Quantizer(KeepsFrozenWeight):
 
 def _under(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-
-
-def _share_a_range(new: Any, old: Any) -> bool:
-    return new is not None and new.takes_a_range and (new.scale, new.scale_rule) == (old.scale, old.scale_rule)
 
 
 def quantizers_of(model: nn.Module) -> list[Quantizer]:

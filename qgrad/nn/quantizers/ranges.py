@@ -29,7 +29,13 @@ class RangeSource(nn.Module):
     def check(self, codec: Codec | None) -> None:
         """Raise unless it can serve this codec."""
         if codec is None or not codec.takes_a_range or codec.grouping == "block":
-            raise SettingError(f"An observer needs a forward codec with a scale per tensor or channel, not {codec}.")
+            raise SettingError(
+                f"An observer needs a forward codec with a plain scale per tensor or channel, not {codec}."
+            )
+
+    def outlives(self, old: Any, new: Any) -> bool:
+        """Whether what it has found for the codec `old` will do for `new`."""
+        return new is not None and new.takes_a_range and (new.scale, new.scale_rule) == (old.scale, old.scale_rule)
 
     def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
         """Take note of a tensor that the site at `path` is about to code."""
@@ -142,6 +148,42 @@ class History(RangeSource):
             self.latest.copy_(torch.maximum(self.latest, own))
         earlier = self.maxima.amax().float()
         return torch.where(earlier > 0, earlier, own).expand(2, 1)
+
+
+class FixedScales(RangeSource):
+    """The scales that a weight was rounded under, as by GPTQ. Its own statistics would give it others.
+
+    Attributes:
+        scales: From the codec's `scales_for`.
+        codec: The bytes of that codec's name. In another format the same scales would stand for other ranges.
+    """
+
+    scales: Tensor
+    codec: Tensor
+
+    def __init__(self, codec: Codec, scales: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scales", scales)
+        self.register_buffer("codec", torch.tensor(list(str(codec).encode()), dtype=torch.uint8, device=scales.device))
+        self.is_provisional = True  # a result, not a setting
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Tensor], codec: Codec | None, place: str) -> Self:
+        """The one with this state, if that is for `codec`."""
+        name = bytes(saved["codec"].tolist()).decode()
+        if codec is None or name != str(codec):
+            raise RuntimeError(f"{place}: these scales were fixed for {name}, and the site is in {codec}.")
+        return cls(codec, saved["scales"].detach().float().clone())
+
+    def outlives(self, old: Any, new: Any) -> bool:
+        return new == old
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        return self.scales
+
+    @property
+    def is_frozen(self) -> bool:
+        return True
 
 
 MOST_HISTORY = 2**20

@@ -14,6 +14,8 @@ from qgrad.tasks.models.sizes import check_depth, check_weights
 class Block(nn.Module):
     """Causal self-attention and a two-layer perceptron, each after a LayerNorm and beside a residual path."""
 
+    is_causal = True
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads

@@ -1,0 +1,149 @@
+"""The layers that GPTQ can round: their weights and inputs as matrices, and the Hessian of those inputs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qgrad.codecs.formats.element import KernelCodec, is_as_built
+from qgrad.common.torch_private import padding_of
+from qgrad.errors import SettingError
+from qgrad.kernels import dispatch
+from qgrad.kernels.layout import Grouping, groups_in
+from qgrad.nn.gptq.solver import USUAL_DAMPING, solve
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.products.lowering import Patches
+from qgrad.nn.products.matmuls import MATMULS
+from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.quantizers.ranges import FixedScales
+from qgrad.nn.rules.parts import is_linear
+from qgrad.nn.rules.selection import layers_of
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_EACH_VALUE = Grouping(1)
+
+
+class Target:
+    """A linear or convolutional layer whose weight has an element codec, and what it has seen of its inputs."""
+
+    def __init__(self, path: str, layer: Any) -> None:
+        self.path, self.layer, self.site = path, layer, layer.quantizers["weight"]
+        self.codec: KernelCodec = self.site.forward_codec
+        self.hessian: Tensor | None = None
+        self.rows = 0
+
+    def _as_matrices(self, x: Tensor) -> Tensor:
+        """A view of something in the weight's shape as (groups, inputs, outputs)."""
+        if isinstance(self.layer, _CONVOLUTIONS):
+            return x.view(self.layer.groups, len(x) // self.layer.groups, -1).mT
+        return (x.T if self.layer.weight_axes(x)[0] else x)[None]
+
+    def see(self, x: Tensor, mask: Tensor | None) -> None:
+        """Add an input of the layer. `mask` tells the tokens that are no padding."""
+        layer, site = self.layer, self.layer.quantizers._modules.get("input")
+        if isinstance(site, Quantizer):
+            x = site(x, (layer.feature_axis(x),) * 2)
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if isinstance(layer, _CONVOLUTIONS):
+            mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+            x = functional.pad(x if x.dim() == layer.weight.dim() else x[None], padding_of(layer), mode)
+            rows = Patches(layer.stride, layer.dilation, layer.groups).factors("output", x, layer.weight, x)[0].matrix
+        else:
+            is_masked = mask is not None and mask.shape == x.shape[:-1]
+            rows = (x[mask.to(x.device) != 0] if is_masked and mask is not None else x.reshape(-1, x.shape[-1]))[None]
+        with torch.autocast(x.device.type, enabled=False):
+            self.hessian = rows.mT @ rows if self.hessian is None else self.hessian.baddbmm_(rows.mT, rows)
+        self.rows += rows.shape[1]
+
+    def round(self, damping: float) -> float:
+        """Put the rounded weights in place, and fix their scales. Returns the most damping that it took."""
+        weight, hessians, self.hessian = self.layer.weight.detach(), self.hessian, None
+        assert hessians is not None
+        if not (hessians.isfinite().all() and weight.isfinite().all()):
+            raise SettingError(f"GPTQ cannot round '{self.path}': its weights or its inputs are not finite.")
+        if self.rows < hessians.shape[1]:  # so it is singular, whatever its factorisation makes of it
+            damping = max(10 * damping, USUAL_DAMPING)
+        axis = self.site.axis_for(self.codec, self.layer.weight_axes(weight))
+        scales, numbers = self._scales(weight, axis)
+        wide = weight.to(hessians.dtype if weight.dtype is not torch.float64 else weight.dtype, copy=True).contiguous()
+        element, taken = self.codec.element(wide.dtype), damping
+
+        def rounder(groups: Tensor | None, inputs: Tensor) -> Callable[[int, Tensor], Tensor]:
+            if scales is None or groups is None:
+                return lambda at, x: self.codec(x).to(weight.dtype).to(x.dtype)
+            own = scales[:, groups[inputs]].transpose(0, 1).contiguous()
+            return lambda at, x: dispatch.round_values(x, element, 0, _EACH_VALUE, own[at]).to(weight.dtype).to(x.dtype)
+
+        with torch.autocast(weight.device.type, enabled=False):
+            for at, (matrix, hessian) in enumerate(zip(self._as_matrices(wide), hessians, strict=True)):
+                groups = None if numbers is None else self._as_matrices(numbers)[at]
+                rounded, took = solve(matrix, hessian, functools.partial(rounder, groups), damping)
+                matrix.copy_(rounded)
+                taken = max(taken, took)
+        self.layer.weight.copy_(wide)
+        self.site._note_coded(None)
+        if scales is not None:
+            self.site.observer = FixedScales(self.codec, scales)
+        return taken
+
+    def _scales(self, weight: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Those that the site gives the weights as they are, and the number of each weight's."""
+        groups = groups_in(weight.shape, grouping := self.codec.grouping_of(weight.shape, axis))
+        if groups is None or grouping is None:
+            return None, None
+        if (source := self.site.observer) is not None and (ends := source.range_for(weight)) is not None:
+            scales = dispatch.find_scales(weight, self.codec.element(weight.dtype), grouping, ends)
+        else:
+            scales = self.codec.scales_for(weight, axis)
+        numbers = groups.spread(torch.arange(groups.total, dtype=torch.int32, device=weight.device), weight.shape)
+        return scales, numbers.expand(weight.shape).contiguous()
+
+
+def find_targets(model: nn.Module) -> tuple[list[Target], dict[str, list[str]]]:
+    """The targets, and by the reason the other coded matrices. Raises for a codec that GPTQ cannot use."""
+    layers, targets = layers_of(model), []
+    owners = Counter(x for layer in layers for x in layer.module._parameters.values() if x is not None)
+    left: dict[str, list[str]] = {}
+    for layer in layers:
+        module, path = layer.module, layer.paths[0] or "(model)"
+        if not isinstance(module, QuantizedLayer):
+            continue
+        if MATMULS in module.quantizers and module.layer_matmuls and module.layer_matmuls.forward_weight_codec:
+            raise SettingError(f"'{path}' codes its weight within a matmuls recipe. For GPTQ, give it a weight codec.")
+        site: Any
+        for name, site in module.quantizers.items():
+            if not (isinstance(site, Quantizer) and site.parameter_name and site.forward_codec):
+                continue
+            weight = module._parameters.get(name)
+            if site.role.endswith("bias") or (weight is not None and weight.dim() < 2):
+                continue
+            if weight is None or name != "weight" or not (is_linear(module) or isinstance(module, _CONVOLUTIONS)):
+                reason = "parametrized" if weight is None else "neither linear nor convolutional"
+                left.setdefault(reason, []).append(path)
+            elif owners[weight] > 1:
+                left.setdefault("tied to another layer's", []).append(path)
+            else:
+                _check(path, site)
+                targets.append(Target(path, module))
+    return targets, left
+
+
+def _check(path: str, site: Quantizer) -> None:
+    codec = site.forward_codec
+    if site.packed is not None:
+        site.packed.refuse("GPTQ cannot round it")
+    if not isinstance(codec, KernelCodec) or not is_as_built(codec):
+        raise SettingError(
+            f"'{path}' is in {codec}. GPTQ rounds one weight at a time, so it needs an element format: integers, fixed "
+            "point, a minifloat, a codebook, sign or ternary."
+        )
+    if codec.may_draw_random_bits:
+        raise SettingError(
+            f"'{path}' is in {codec}, which rounds at random. For GPTQ, use {codec.rounding_to_nearest()}."
+        )
+    if site.observer is not None and site.observer.is_learned:
+        raise SettingError(f"'{path}' learns its weight's scale, and GPTQ fixes that. Drop the observer.")

@@ -1,0 +1,143 @@
+"""`gptq`: rounds a model's layers in the order in which they run, each on the inputs that the rounded ones give it."""
+
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.codecs.names.building import CodecLike
+from qgrad.errors import SettingError, check_number
+from qgrad.metrics import meter
+from qgrad.nn.conversion.convert import Model, quantize_model, recover
+from qgrad.nn.gptq.passes import Call, Enough, Passes, before_each
+from qgrad.nn.gptq.solver import USUAL_DAMPING
+from qgrad.nn.gptq.targets import Target, find_targets
+from qgrad.nn.layers.packed_parameters import listed
+from qgrad.nn.quantizers.calibration import runner_of
+from qgrad.nn.rules.policy import Policy, Rule
+
+
+def gptq(
+    model: Model,
+    batches: Iterable[Any],
+    policy: Policy | Rule | CodecLike | None = None,
+    *,
+    damping: float = USUAL_DAMPING,
+    forward: Callable[[Any], object] | None = None,
+) -> Model:
+    """Round the weights of a quantized model's linear and convolutional layers by GPTQ, in place.
+
+    Each weight's site keeps the scales that it had, fixed, so the result survives fine-tuning, packing and saving.
+
+    Args:
+        batches: Tensors, tuples that begin with the input (as a DataLoader's do), or keyword arguments.
+        policy: Quantize a float model with this first. A codec goes to the matrices of the model's blocks.
+        damping: The share of the Hessian's mean diagonal that is added to that diagonal.
+        forward: Runs one batch through the model, if none of those forms fits.
+    """
+    check_number("damping", damping, 0)
+    if isinstance(batches, Tensor | Mapping):
+        raise SettingError("batches must be an iterable of batches. Put a single batch in a list.")
+    if not (batches := list(batches)):
+        raise SettingError("gptq needs at least one batch.")
+    if policy is not None:
+        if not isinstance(policy, Policy | Rule):
+            policy = Rule(part="block_matrices", weight=policy)
+        quantize_model(model, policy)
+    try:
+        targets, left = checked_targets(model)
+        with _calibrating(model):
+            passes = Passes(model, [target.layer for target in targets], batches, forward or runner_of(model))
+    except BaseException:
+        if policy is not None:
+            recover(model)
+        raise
+    damped: dict[str, float] = {}
+    with _calibrating(model):
+        for block, stage, may_stop in _stages(targets, passes):
+            _collect(passes, block, stage, may_stop)
+            for target in stage:
+                if not target.rows:
+                    left.setdefault("never called on these batches", []).append(target.path)
+                elif (taken := target.round(damping)) > damping:
+                    damped[target.path] = taken
+    if damped:
+        warnings.warn(
+            f"The Hessians of {listed(list(damped))} are singular, so they were damped by up to {max(damped.values()):g}"
+            f" in place of {damping:g}. More calibration data helps: a layer needs more examples than it has inputs.",
+            stacklevel=2,
+        )
+    if left:
+        reasons = "; ".join(f"{listed(paths)} ({reason})" for reason, paths in left.items())
+        warnings.warn(f"GPTQ leaves these weights to plain rounding: {reasons}.", stacklevel=2)
+    return model
+
+
+def checked_targets(model: nn.Module) -> tuple[list[Target], dict[str, list[str]]]:
+    """`find_targets`, if there are any."""
+    targets, left = find_targets(model)
+    if not targets:
+        raise SettingError(
+            "GPTQ has nothing to round: no linear or convolutional layer has a weight codec. Give it one, as in "
+            'gptq(model, batches, "int4@64") or policy=linear_only quantizer.forward=int4@64.'
+        )
+    return targets, left
+
+
+@contextmanager
+def _calibrating(model: nn.Module) -> Iterator[None]:
+    """In eval mode, unmeasured, and without Hugging Face's cache of keys and values."""
+    modes = {module: module.training for module in model.modules()}
+    found = (vars(module).get("config") for module in modes)
+    configs = {id(config): config for config in found if getattr(config, "use_cache", None) is True}
+    try:
+        for config in configs.values():
+            config.use_cache = False
+        with torch.no_grad(), meter.paused():
+            model.eval()
+            yield
+    finally:
+        for config in configs.values():
+            config.use_cache = True
+        for module in model.modules():  # a new site or range follows its owner
+            for child in module.children():
+                modes.setdefault(child, modes.get(module, model.training))
+        for module, training in modes.items():
+            module.training = training
+
+
+def _stages(targets: list[Target], passes: Passes) -> Iterator[tuple[int | None, list[Target], bool]]:
+    """For the layers that read one input: their block if any, their targets, and whether a pass may end at them."""
+    by_layer = {target.layer: target for target in targets}
+    block_of: dict[nn.Module, int | None] = {}
+    for at, block in enumerate(passes.blocks):
+        block_of |= {module: None if module in block_of else at for module in block.modules()}
+    counts, first_calls = Counter(layer for layer, _ in passes.calls), dict(reversed(passes.calls))
+    for (block, _), layers in itertools.groupby(counts, lambda layer: (block_of.get(layer), first_calls[layer])):
+        stage = [by_layer[layer] for layer in layers]
+        is_once = all(counts[target.layer] == 1 for target in stage)
+        yield block if is_once else None, stage, is_once
+    if unseen := [
+        target for target in targets if target.layer not in counts
+    ]:  # such as an expert that other data picks
+        yield None, unseen, False
+
+
+def _collect(passes: Passes, block: int | None, stage: list[Target], may_stop: bool) -> None:
+    by_layer, waiting = {target.layer: target for target in stage}, set()
+
+    def see(layer: nn.Module, call: Call) -> None:
+        by_layer[layer].see(call.input, passes.mask)
+        waiting.discard(layer)
+        if may_stop and not waiting:
+            raise Enough
+
+    if block is not None:
+        passes.reach(block)
+    with before_each(by_layer, see):
+        passes.run(block, lambda: waiting.update(by_layer))
