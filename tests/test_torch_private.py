@@ -80,6 +80,30 @@ def test_versions_and_bases():
     assert private.version_of(x) > before and private.base_of(x[1:][1:]) is x is private.base_of(x)
 
 
+def test_tensors_without_memory():
+    class Twos(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args, kwargs=None):
+            return operation(*private.tree_map_only(Twos, lambda x: torch.full(x.shape, 2.0), args))
+
+    x = private.tensor_without_memory(Twos, torch.empty(2, 3, device="meta").T, torch.device("cpu"))
+    assert (x.shape, x.stride(), x.is_cpu, x.sum()) == ((3, 2), (1, 3), True, 12)
+
+
+def test_written_by():
+    a, b, aten = torch.ones(1), torch.zeros(1), torch.ops.aten
+    assert private.written_by(aten.add.Tensor, (a, b), {}) == []
+    assert private.written_by(aten.add_.Tensor, (a, b), {}) == [a]
+    assert private.written_by(aten.add.out, (a, a), {"out": b}) == [b]
+    assert private.written_by(aten._foreach_zero_.default, ([a, b],), {}) == [a, b]
+
+
+def test_active_saving_hooks():
+    assert private.active_saving_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(id, repr):
+        assert private.active_saving_hooks() == (id, repr)
+
+
 def test_tree_leaves():
     assert private.tree_leaves(([1], collections.OrderedDict(a=(2, 3)))) == [1, 2, 3]
 

@@ -255,6 +255,18 @@ def test_the_memory_is_released(release):
     assert layer.weight.untyped_storage()._cdata != pointer or not torch._C._is_cow_tensor(layer.weight)
 
 
+@pytest.mark.parametrize("then", [nn.Module.eval, as_read])
+def test_a_parameter_that_was_enlarged_in_place_is_mended(then):
+    layer = warmed(build())
+    weight, before = layer.weight.data, layer.weight.detach().clone()
+    as_read(layer)
+    weight.resize_(2 * len(before), before.shape[1])
+    then(layer)
+    weight.neg_()
+    assert torch.equal(layer.weight, -before)
+    assert_current(layer)
+
+
 def test_threads():
     layer = build()
     with ThreadPoolExecutor(4) as pool:

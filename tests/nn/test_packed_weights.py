@@ -6,6 +6,7 @@ import gc
 import io
 import pickle
 import textwrap
+import warnings
 import weakref
 
 import pytest
@@ -391,12 +392,13 @@ def test_recover():
 def test_an_optimizer_leaves_them_alone():
     packed = pair()[1]
     before = packed[2].bias.requires_grad_().clone()
-    for weights in (packed, "bf16"):
-        optimizer = qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), weights=weights, buffers="bf16")
-        passes(packed, torch.ones(64))
-        optimizer.step()
-        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer = qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), buffers="bf16", packed=True)
+    passes(packed, torch.ones(64))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
     assert not torch.equal(before, packed[2].bias)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(SettingError, match="not even an optimizer"):
+        qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), weights="bf16")
 
 
 @pytest.mark.slow

@@ -41,7 +41,8 @@ def packed_form(layer: Any, site: Quantizer, x: Tensor, name: str) -> tuple[Pack
     with generators, meter.paused(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* takes new statistics")  # the caller tells of all at once
         packed, coded = storage.encode(name, x), site.code_values(x, layer.weight_axes(x))
-        held = PackedWeight(name, packed, coded, measure(storage.in_force, x, coded, storage.coding.axis))
+        reading = measure(storage.in_force, x, coded, storage.coding.axis)
+    held = PackedWeight(name, packed, coded, reading, int(Fingerprint.of(x).value))
     decoded = held.decode()
     return held, torch.equal(decoded, coded) or torch.allclose(decoded, coded, rtol=0, atol=0, equal_nan=True)
 
@@ -112,7 +113,7 @@ def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None
         return values
     held = parameter.held
     new, is_exact = packed_form(layer, site, values.to(held.stored.device, held.dtype), held.name)
-    held.take(new.packed, new.reading)
+    held.take(new.packed, new.reading, new.origin)
     site._note_coded(None)
     if not is_exact:
         warn_of_other_values([held])

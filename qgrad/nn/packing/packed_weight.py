@@ -28,14 +28,15 @@ class PackedWeight:
         stored: The codec's bytes with their record. Nothing writes to it: a change replaces it.
         shape, strides, dtype: Those of the values that the layer gets.
         reading: What the Meter is told of each use, measured while the floats were there.
+        origin: The value of the `Fingerprint` of those floats. None for bytes that were loaded.
     """
 
-    def __init__(self, name: str, packed: Packed, like: Tensor, reading: Reading) -> None:
+    def __init__(self, name: str, packed: Packed, like: Tensor, reading: Reading, origin: int) -> None:
         self.name, self.shape, self.strides, self.dtype = name, tuple(like.shape), like.stride(), like.dtype
         self.stored = packed.data
-        self.take(packed, reading)
+        self.take(packed, reading, origin)
 
-    def take(self, packed: Packed, reading: Reading | None = None) -> None:
+    def take(self, packed: Packed, reading: Reading | None = None, origin: int | None = None) -> None:
         """Hold a copy of these bytes. Without a `reading`, the values count as their own original."""
         stored = with_record(packed, self.shape).to(self.stored.device)
         if reading is None and not self.stored.is_meta and torch.equal(stored, self.stored):
@@ -43,7 +44,7 @@ class PackedWeight:
         if reading is None:
             values = replace(packed, data=stored[: packed.nbytes]).decode()
             reading = measure(packed.codec, values, values, packed.axis)
-        self.stored, self.nbytes, self.reading = stored, packed.nbytes, reading
+        self.stored, self.nbytes, self.reading, self.origin = stored, packed.nbytes, reading, origin
         self._form = replace(packed, data=torch.empty(0, dtype=torch.uint8), invalid=bool(packed.invalid))
 
     @property
@@ -132,7 +133,7 @@ class _Outside(Source):
         return self._held.decode()
 
     def prepare_write(self) -> None:
-        self._held.refuse("nothing can write to it")
+        self._held.refuse("nothing can write to it, not even an optimizer that only rounds it")
 
 
 class PackedParameter(Deferred, nn.Parameter):  # type: ignore[misc]
