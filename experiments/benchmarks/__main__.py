@@ -16,6 +16,7 @@ BENCHMARKS = (
     "measured",
     "resnet",
     "packed_state",
+    "packed_weights",
     "generating",
     "budget",
     "saved",

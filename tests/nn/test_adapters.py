@@ -77,7 +77,7 @@ def test_merging_is_not_silent(peft, base, quantizes_first):
     with pytest.warns(UserWarning, match="Merging an adapter into a quantized layer"):
         pickle.loads(pickle.dumps(model)).merge_and_unload()
     before = logits(qgrad.pack_weights(model))
-    with pytest.raises(SettingError, match="held packed. qgrad.bake"):
+    with pytest.raises(SettingError, match=r"held packed. qgrad.bake"):
         model.merge_and_unload(safe_merge=True)
     assert torch.equal(logits(model), before)
 

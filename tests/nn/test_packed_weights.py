@@ -201,7 +201,7 @@ def test_a_weight_tells_its_shape_but_is_not_read_or_written_silently():
         lambda: torch.ones(96, 64, out=weight),
         lambda: setattr(weight, "data", torch.ones(96, 64)),
     ):
-        with pytest.raises(SettingError, match="0.weight is held packed in nf4"):
+        with pytest.raises(SettingError, match=r"0.weight is held packed in nf4"):
             write()
     assert_same(model, packed)
     with pytest.raises(SettingError, match="cannot be trained"):
@@ -323,7 +323,7 @@ def test_state_dicts_go_both_ways(codec):
             assert_same(model, other)
     assert is_packed(other.mix.weight)
     assert other.load_state_dict({}, strict=False).missing_keys == list(state)
-    with pytest.raises(RuntimeError, match="mix.weight: size mismatch"):
+    with pytest.raises(RuntimeError, match=r"mix.weight: size mismatch"):
         other.load_state_dict(state | {"mix.weight": state["head.weight"]})
     with pytest.raises(RuntimeError, match="size mismatch"):
         Tied().load_state_dict(state)
@@ -373,7 +373,7 @@ def test_a_packed_site_cannot_change():
         lambda: qgrad.set_policy(packed, Rule(output="int8")),
         lambda: qgrad.set_policy(packed, Rule(weight=Quantizer("nf4", axis=0))),
     ):
-        with pytest.raises(SettingError, match="0.weight is held packed in nf4"):
+        with pytest.raises(SettingError, match=r"0.weight is held packed in nf4"):
             change()
         assert_same(model, packed)
     assert_same(*(qgrad.set_policy(each, Rule(weight="nf4", input="int8")) for each in (model, packed)))
