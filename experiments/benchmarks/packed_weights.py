@@ -39,7 +39,7 @@ def sizes(dtype: str, is_packed: bool) -> list[int]:
     after, state = resident_bytes(), model.state_dict()
     names = [name for name in state if name.endswith("_proj.weight")]
     in_float32 = 4 * sum(model.get_parameter(name).numel() for name in names)
-    # Matmuls in bfloat16 take minutes on a CPU without instructions for them.
+    # Many CPUs have no instructions for bfloat16, and would be slow.
     rise = peak_growth(lambda: _both_passes(model)) if dtype == "float32" else 0
     return [in_float32, sum(state[name].nbytes for name in names), before, after, rise]
 
@@ -59,7 +59,7 @@ def run(threads: Sequence[int]) -> None:
         print("It needs transformers.")
         return
     print("\n| Model | Matrices, MB | Of float32 | Resident as loaded, MB | Resident then, MB | Rise in a step, MB |")
-    print("|---|---|---|---|---|---|")
+    print("|---|--:|--:|--:|--:|--:|")
     for dtype, is_packed in (("float32", False), ("float32", True), ("bfloat16", True)):
         in_float32, held, before, after, rise = in_fresh_process(sizes, dtype, is_packed, environment={})
         cells = [

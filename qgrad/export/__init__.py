@@ -1,1 +1,1 @@
-"""Files that take a model out of qgrad: packed weights, and plain integers."""
+"""Ways out of qgrad for a model: packed files, plain integers, and a plain model with the coded weights."""

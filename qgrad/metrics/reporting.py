@@ -65,10 +65,13 @@ def report(
     meter.record(site, tag, codec, x, coded, axis, parameter, occasions.get(when), in_totals)
 
 
-def report_decoding(site: Site, tag: str, codec: Codec, reading: Reading, parameter: Tensor, coded: Tensor) -> None:
+def report_decoding(
+    site: Site, tag: str, codec: Codec, reading: Reading, parameter: Tensor, coded: Tensor | None
+) -> None:
     """`report`, for a packed parameter. Its `reading` is from when it was coded."""
-    for listener in parameter_listeners:
-        listener(coded)
+    if coded is not None:
+        for listener in parameter_listeners:
+            listener(coded)
     if meter.active and meter.backward_pass() is None:
         meter.record_reading(site, tag, codec, reading, parameter, meter.forward_pass())
 

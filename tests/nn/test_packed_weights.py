@@ -305,6 +305,8 @@ def test_casts():
     )
     assert packed.weight.dtype is torch.float64 and packed.weight.stride() == model.weight.stride()
     assert_same(model, packed, torch.randn(2, 8, 5, 5, dtype=torch.float64))
+    with torch.inference_mode():
+        assert packed.float().weight.to(torch.float32) is packed.weight
     assert packed.to("meta").weight.is_meta
     assert_same(*pair(lambda: mlp().bfloat16()), torch.randn(2, 64).bfloat16())
 
@@ -336,6 +338,8 @@ def test_a_damaged_or_newer_record_is_refused():
         state["0.weight"] = torch.tensor(list(bytes(state["0.weight"].tolist()).replace(old, new)), dtype=torch.uint8)
         with pytest.raises(RuntimeError, match=words):
             packed.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="nor the whole of a packed weight"):
+        packed.load_state_dict(state | {"0.weight": state["0.weight"][:-1]})
 
 
 def test_files_are_those_of_the_unpacked_model(tmp_path):
@@ -411,6 +415,18 @@ def test_compiled(backend):
         found = passes(compiled, x)
     torch.testing.assert_close(found, passes(model, x))
     assert sum(sizes) < 64 * 96 * 4 / 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_a_meter_hears_a_compiled_model():
+    summaries = []
+    for model in pair():
+        torch.compiler.reset()
+        with qgrad.Meter() as meter, torch.no_grad():
+            torch.compile(model, backend="eager")(torch.ones(64))
+        summaries.append(meter.summary())
+    assert summaries[0] == summaries[1] and summaries[0]["compression/new_size_weight"] > 4 * (64 + 8) * 96
 
 
 @pytest.mark.slow

@@ -151,10 +151,10 @@ def recover(model: Model) -> Model:
 
 
 def strip(model: nn.Module) -> None:
-    """Take the quantizers off, but leave the weights, and the modules that were replaced or folded."""
+    """Take the quantizers off, but leave the weights, and the modules that have taken the place of others."""
     for module in list(model.modules()):
-        if (record := vars(module).pop(_RECORD, None)) is not None:
-            _undo(module, _Conversion({}, False, None, attached=record.attached))
+        if vars(module).pop(_RECORD, None) is not None:
+            _undo(module, _Conversion({}, False, None))
     detach(model, Changes())
 
 

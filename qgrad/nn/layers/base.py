@@ -16,8 +16,9 @@ from qgrad.codecs import already_coded
 from qgrad.codecs.already_coded import AlreadyCoded, Fingerprint
 from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import note_gathered
-from qgrad.common.torch_private import version_of
+from qgrad.common.torch_private import never_compiled, version_of
 from qgrad.errors import SettingError
+from qgrad.metrics.reporting import is_heard
 from qgrad.metrics.site import Site
 from qgrad.nn.calls.counter import CallCounter
 from qgrad.nn.calls.layer_calls import CALLS
@@ -191,14 +192,21 @@ class QuantizedLayer(nn.Module):
 
     def coded_parameter(self, name: str) -> Any:
         """The parameter `name` as the layer computes with it."""
-        if self._has_packed and is_compiling() and name in self.quantizers:
+        if self._has_packed and is_compiling() and name in self.quantizers and name in self._parameters:
             site: Any = self.quantizers[name]
             if site.packed is not None:  # the compiler cannot follow the stand-in
+                if is_heard():
+                    self._report_packed(name)
                 return site.packed.traced()
         parameter = getattr(self, name)
         if name not in self.quantizers:
             return parameter
         return self.quantizers[name](parameter, self.weight_axes(parameter))
+
+    @never_compiled
+    def _report_packed(self, name: str) -> None:
+        site: Any = self.quantizers[name]
+        site._report_packed(self._parameters[name])
 
     def _read(self, name: str) -> Any:
         """`coded_parameter` of a weight or bias, for one of torch's functions: it only reads, so it may share."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qgrad.codecs import Packed
 from qgrad.codecs.already_coded import AlreadyCoded, Fingerprint
 from qgrad.codecs.coding import Coding
 from qgrad.metrics import meter
@@ -96,7 +95,8 @@ def load_packed_parameters(
 def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None:
     """Returns the values, for a parameter that is not packed."""
     codecs = [site.forward_codec] if site is not None and site.forward_codec is not None else []
-    packed: Packed | None = None
+    if not has_record(given) and not (isinstance(given, Tensor) and given.is_floating_point()):
+        raise ValueError("it is neither a float tensor nor the whole of a packed weight.")
     packed, shape = from_record(given, codecs) if has_record(given) else (None, tuple(given.shape))
     if shape != tuple(parameter.shape):
         raise ValueError(

@@ -90,7 +90,9 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, x = kwargs or {}, args[0] if args else None
         if isinstance(x, Deferred):
-            if operation.is_view and operation.overloadpacket is not _aten.to:
+            if operation.overloadpacket is _aten.to:  # whole only in inference mode; it may be a view or a copy
+                return operation.decompose(*args, **kwargs)
+            if operation.is_view:
                 return x._viewed(_View(operation, args[1:], kwargs))
             if operation.overloadpacket in _READ_NO_VALUES:
                 return operation(x.like, *args[1:], **kwargs | {"device": kwargs.get("device") or x.device})

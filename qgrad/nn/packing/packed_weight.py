@@ -161,9 +161,11 @@ class PackedParameter(Deferred, nn.Parameter):  # type: ignore[misc]
     def updated(self) -> "PackedParameter":
         """After its bytes have moved or been cast. It stays the same object if torch allows, so that ties hold."""
         new = PackedParameter(self.held)
-        if self.is_meta != new.is_meta:
+        try:
+            with torch.inference_mode(False):
+                Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        except RuntimeError:  # as for the meta device
             return new
-        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.like = new.like
         return self
 

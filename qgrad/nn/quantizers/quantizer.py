@@ -207,8 +207,11 @@ class Quantizer(KeepsFrozenWeight):
             held.refuse("its codec and its axis cannot change")
         coded = held.lend()
         if is_heard():
-            report_decoding(self.site, self.tag or "weight", codec, held.reading, x, coded)
+            self._report_packed(x, coded)
         return coded
+
+    def _report_packed(self, x: PackedParameter, coded: Tensor | None = None) -> None:
+        report_decoding(self.site, self.tag or "weight", x.held.coding.codec, x.held.reading, x, coded)
 
     @property
     def _only_codes(self) -> bool:
