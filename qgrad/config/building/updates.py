@@ -9,13 +9,14 @@ from torch.optim import Optimizer
 
 from qgrad.config.building.precision import patterns_of
 from qgrad.config.building.slots import Slots
-from qgrad.config.resolve import build_choice, check_keys
+from qgrad.config.resolve import build_choice, check_keys, has_adapters
 from qgrad.errors import SettingError, check_flag, check_number, choices, within
 from qgrad.metrics.site import parameter_sites
 from qgrad.nn.packing.packed_weight import is_packed
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.selection import check_type_name, has_type, layers_of
 from qgrad.optim import quantize_optimizer
+from qgrad.optim.muon import Muon
 from qgrad.optim.settings import SETTINGS, is_kahan, resolve
 from qgrad.optim.state.buffers import SECOND_MOMENTS, kept_positive
 
@@ -73,9 +74,16 @@ class OptimizerMaker:
         values = [settings.get(key) for settings in layers for key in _FLOAT]
         return any(any(value.values()) if isinstance(value, Mapping) else value for value in values)
 
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether making an optimizer may change the parameters that it is given."""
+        return any(each.get("weights") for each in (self._settings, *(own for _, own in self._groups.values())))
+
     def __call__(self, model: nn.Module, lr: float | None = None, in_float: bool = False) -> Optimizer:
         """The optimizer of `model`; by default at the config's learning rate, and with its codecs."""
         left: dict[str, Tensor] = dict(model.named_parameters())
+        if has_adapters(self._config):  # `updates.weights` is not to round the base
+            left = {name: parameter for name, parameter in left.items() if parameter.requires_grad}
         if not left:
             raise SettingError("model: It has no parameters to train.")
         scales = {id(p) for quantizer in quantizers_of(model) for p in quantizer.parameters()}
@@ -104,7 +112,10 @@ class OptimizerMaker:
         ):
             raise SettingError("updates.groups freezes every parameter. To score without training, use method=eval.")
         own_rates = {id(p): group["lr"] for group in groups if "lr" in group for _, p in group["params"]}
-        optimizer = build_choice(self._config, "optimizer", params=groups)
+        optimizer = build_choice(self._config, "optimizer", params=groups, model=model)
+        if isinstance(optimizer, Muon):  # its adamw_lr is a rate of their own too
+            apart = [group for group in optimizer.param_groups if group["lr"] != optimizer.defaults["lr"]]
+            own_rates |= {id(p): group["lr"] for group in apart for p in group["params"]}
         self._check_takes_rates(optimizer)
         usual = optimizer.defaults.get("lr")
         for group in optimizer.param_groups if lr is not None else ():  # a group's own keeps its ratio to the usual one
