@@ -84,13 +84,13 @@ def _copy_of(model: nn.Module) -> nn.Module:
 
 
 def _bake_in_place(model: nn.Module, losses: Losses) -> None:
-    read_in_float, layers = set(FirstPass.read_in_float(model)), layers_of(model)
+    read_in_float = set(FirstPass.read_in_float(model))
     baked_sites: set[nn.Module] = set()
     computed: list[tuple[nn.Module, str, Tensor]] = []
-    for layer in layers:
+    for layer in layers_of(model):
         module: Any = layer.module
         for name in _coded_names(module):
-            baked_sites |= {module.quantizers._modules.get(name)}
+            baked_sites.add(module.quantizers._modules.get(name))
             if parametrize.is_parametrized(module, name):
                 computed.append((module, name, _as_read(module, name, f"{layer.paths[0]}.{name}".lstrip("."), losses)))
             elif module._parameters.get(name) is None:
@@ -197,9 +197,9 @@ def _drop_our_modules(model: nn.Module, losses: Losses) -> None:
 def _declare_untied(model: nn.Module) -> None:
     """Hugging Face would tie them again as it loads. Its one switch unties all, so each needs memory of its own."""
     for module in model.modules():
-        hosted: Any = module
-        if hasattr(type(module), "save_pretrained") and getattr(vars(module).get("config"), "tie_word_embeddings", 0):
-            hosted.config.tie_word_embeddings, hosted.all_tied_weights_keys = False, {}
+        config: Any = vars(module).get("config") if hasattr(type(module), "save_pretrained") else None
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings, vars(module)["all_tied_weights_keys"] = False, {}
             for readers in readers_in(module):
                 for reader in readers[1:]:
                     setattr(reader.layer, reader.name, copy.deepcopy(reader.parameter))

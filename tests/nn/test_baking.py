@@ -104,8 +104,9 @@ def test_folded_and_replaced_modules_stay():
 
 
 @pytest.mark.parametrize(("make", "shape"), [(mlp, (4, 64)), (lambda: nn.Conv2d(8, 4, 3, groups=2), (2, 8, 5, 5))])
-def test_a_recipes_forward_weights(make, shape):
-    recipe = qgrad.Matmuls(output=(None, "mxfp4"), input_grad=("e5m2", "int8"))
+@pytest.mark.parametrize("codec", ["mxfp4", "ternary", "int4@token"])
+def test_a_recipes_forward_weights(make, shape, codec):
+    recipe = qgrad.Matmuls(output=(None, codec), input_grad=("e5m2", "int8"))
     model, x = qgrad.quantize_model(make(), Rule(matmuls=recipe)).eval(), torch.randn(shape)
     torch.testing.assert_close(qgrad.bake(model)(x), model(x))
 

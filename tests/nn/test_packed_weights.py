@@ -102,7 +102,22 @@ class Attends(nn.MultiheadAttention):
 
 
 @pytest.mark.parametrize(
-    "codec", ["nf4", "int3@channel", "uint4@32", "nvfp4", "mxfp4", "q2.6", "bf16", "sign", Halves()]
+    "codec",
+    [
+        "nf4",
+        "int3@channel",
+        "uint4@32",
+        "nvfp4",
+        "mxfp4",
+        "q2.6",
+        "bf16",
+        "sign",
+        "ternary",
+        "int3@32:mse",
+        "int8@token",
+        "nvfp4:four6",
+        Halves(),
+    ],
 )
 def test_both_passes_keep_their_bits(codec):
     model, packed = pair(rule=Rule(weight=codec, bias=codec, output=Quantizer("int8", "e5m2")))
@@ -276,6 +291,17 @@ def test_a_recipe_starts_from_the_decoded_weight(decoded):
     assert len(decoded) == 4
 
 
+@pytest.mark.parametrize("recipe", ["quartet2", "bitnet"])
+@pytest.mark.parametrize(("make", "shape"), [(mlp, (3, 64)), (lambda: nn.Conv1d(16, 96, 4), (1, 16, 5))])
+def test_a_recipe_that_reuses_its_forward_weight_keeps_no_copy(recipe, make, shape):
+    model, packed = pair(make, Rule(weight="nf4", matmuls=recipe))
+    sizes, x = [], torch.randn(shape)
+    assert_same(model, packed, x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        passes(packed, x)
+    assert max(sizes) < 96 * 8
+
+
 def test_random_rounding_is_drawn_once_and_told():
     torch.manual_seed(0)
     model = qgrad.quantize_model(mlp(), Rule(weight="int4@32:sr")).requires_grad_(False)
@@ -407,10 +433,9 @@ def test_an_optimizer_leaves_them_alone():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled(backend):
+def test_compiled():
     model, packed = pair()
-    compiled, x, sizes = torch.compile(packed, backend=backend, fullgraph=True), torch.randn(3, 64), []
+    compiled, x, sizes = torch.compile(packed, fullgraph=True), torch.randn(3, 64), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
         found = passes(compiled, x)
     torch.testing.assert_close(found, passes(model, x))

@@ -48,7 +48,7 @@ class Reader(NamedTuple):
     def site(self) -> Any:
         """Its quantizer, if it has one with a forward codec."""
         site = self.layer.quantizers._modules.get(self.name) if isinstance(self.layer, QuantizedLayer) else None
-        return site if site is not None and site.forward_codec is not None else None  # type: ignore[union-attr]
+        return site if site is not None and site.forward_codec is not None else None
 
 
 def readers_in(model: nn.Module) -> list[list[Reader]]:
@@ -182,7 +182,8 @@ def check_plan_keeps(plan: Plan, readers: list[Reader]) -> None:
     """Raise unless each of these parameters, which are or will be packed, is coded under `plan` as it is now."""
     planned = {layer.module: own for layer, own in plan.items() if isinstance(own, dict)}
     for reader in readers:
-        old, new, dims = reader.site, planned.get(reader.layer, {}).get(reader.name), reader.parameter.dim()
+        old, dims = reader.site, reader.parameter.dim()
+        new: Any = planned.get(reader.layer, {}).get(reader.name)
         codings = [
             coding_at(reader.layer, site, reader.parameter).canonical(dims)
             for site in (old, new)

@@ -103,7 +103,7 @@ def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None
             f"size mismatch: the state_dict has the shape {shape}, and the model {tuple(parameter.shape)}."
         )
     coding = None if packed is None else Coding(packed.codec, packed.axis).canonical(len(shape))
-    if isinstance(parameter, PackedParameter) and packed and coding == parameter.held.coding.canonical(len(shape)):
+    if isinstance(parameter, PackedParameter) and packed and coding and parameter.held.is_in(coding):
         parameter.held.take(packed)
         return None
     values = given if packed is None else packed.decode().view(shape)

@@ -72,7 +72,7 @@ def _through(views: tuple[_View, ...], x: Tensor) -> Tensor:
 class Deferred(Tensor):
     """Has the shape, strides and dtype of the meta tensor `like`, and the values of `source` seen through `views`."""
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]  # which is none
+    __torch_function__ = nn.Parameter.__torch_function__  # which is none
 
     like: Tensor
     source: Source

@@ -52,6 +52,10 @@ class PackedWeight:
         """The codec and its axis."""
         return Coding(self._form.codec, self._form.axis)
 
+    def is_in(self, coding: Coding) -> bool:
+        """Whether `coding` does to this weight what its own does."""
+        return coding.canonical(len(self.shape)) == self.coding.canonical(len(self.shape))
+
     @property
     def packed(self) -> Packed:
         """The bytes, without their record."""
@@ -136,7 +140,7 @@ class _Outside(Source):
         self._held.refuse("nothing can write to it, not even an optimizer that only rounds it")
 
 
-class PackedParameter(Deferred, nn.Parameter):  # type: ignore[misc]
+class PackedParameter(Deferred, nn.Parameter):
     """Stands in for a packed parameter, with its shape, dtype and device. It has no memory of its own.
 
     Reading its values decodes them, with a warning. Writing to it raises.

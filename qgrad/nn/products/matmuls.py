@@ -13,7 +13,7 @@ from qgrad.codecs.base import Codec
 from qgrad.common.torch_private import never_compiled, padding_of
 from qgrad.kernels import dispatch
 from qgrad.metrics.reporting import parameter_listeners
-from qgrad.nn.packing.deferred import values_of
+from qgrad.nn.packing.deferred import Deferred, values_of
 from qgrad.nn.products.accumulation import NarrowAccumulator
 from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
 from qgrad.nn.products.operands import MatmulSite, OperandSite
@@ -157,6 +157,19 @@ class LayerMatmuls(nn.Module):
             coded.append(Factor(matrix, summed))
         return coded
 
+    @property
+    def can_code_again(self) -> bool:
+        """Whether the backward pass starts from the forward matmul's weight, and can make that again to the bit."""
+        site: Any = self._modules.get("output_weight")
+        return "weight" in self._from_forward and site.history is None and not site.codec.may_draw_random_bits
+
+    def as_the_output_read(self, layout: Layout, x: Tensor, weight: Tensor) -> Tensor:
+        """That weight, in its own shape."""
+        site: Any = self._modules["output_weight"]
+        matrix, summed = layout.factors("output", x, weight, x)[1]
+        wide = matrix.to(torch.promote_types(weight.dtype, torch.float32))
+        return layout.as_weight(site.code(wide, summed, weight, training=False), weight)
+
     def multiply(self, matmul: str, factors: list[Factor]) -> Tensor:
         """The product of coded factors."""
         coded = [
@@ -218,7 +231,10 @@ class _ThreeMatmuls(torch.autograd.Function):
         rows = as_coded = None
         if "input" in matmuls._from_forward:
             rows = coded_input.matrix.detach()
-        if "weight" in matmuls._from_forward:
+        ctx.codes_again = (
+            isinstance(weight, Deferred) and matmuls.can_code_again
+        )  # a packed weight leaves no float copy
+        if "weight" in matmuls._from_forward and not ctx.codes_again:
             as_coded = layout.as_weight(coded_weight.matrix, values)
         if not is_compiling():  # tell `compress_saved` an activation from a parameter
             rows = rows if rows is None else rows.requires_grad_(x.requires_grad)
@@ -239,6 +255,8 @@ class _ThreeMatmuls(torch.autograd.Function):
         x, weight, patches, as_coded = ctx.saved_tensors
         x, weight = values_of(x), values_of(weight)
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        if ctx.codes_again and for_input:
+            as_coded = ctx.matmuls.as_the_output_read(ctx.layout, x, weight)
         if ctx.training:
             ctx.matmuls.end_step()
 

@@ -201,9 +201,7 @@ class Quantizer(KeepsFrozenWeight):
         held, codec = x.held, self.forward_codec
         if x.requires_grad and torch.is_grad_enabled():
             held.refuse("it cannot be trained, though its requires_grad is on")
-        if codec is None or Coding(codec, self.axis_for(codec, axes)).canonical(x.dim()) != held.coding.canonical(
-            x.dim()
-        ):
+        if codec is None or not held.is_in(Coding(codec, self.axis_for(codec, axes))):
             held.refuse("its codec and its axis cannot change")
         coded = held.lend()
         if is_heard():
