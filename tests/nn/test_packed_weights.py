@@ -6,6 +6,7 @@ import gc
 import io
 import pickle
 import textwrap
+import warnings
 import weakref
 
 import pytest
@@ -101,7 +102,22 @@ class Attends(nn.MultiheadAttention):
 
 
 @pytest.mark.parametrize(
-    "codec", ["nf4", "int3@channel", "uint4@32", "nvfp4", "mxfp4", "q2.6", "bf16", "sign", Halves()]
+    "codec",
+    [
+        "nf4",
+        "int3@channel",
+        "uint4@32",
+        "nvfp4",
+        "mxfp4",
+        "q2.6",
+        "bf16",
+        "sign",
+        "ternary",
+        "int3@32:mse",
+        "int8@token",
+        "nvfp4:four6",
+        Halves(),
+    ],
 )
 def test_both_passes_keep_their_bits(codec):
     model, packed = pair(rule=Rule(weight=codec, bias=codec, output=Quantizer("int8", "e5m2")))
@@ -200,7 +216,7 @@ def test_a_weight_tells_its_shape_but_is_not_read_or_written_silently():
         lambda: torch.ones(96, 64, out=weight),
         lambda: setattr(weight, "data", torch.ones(96, 64)),
     ):
-        with pytest.raises(SettingError, match="0.weight is held packed in nf4"):
+        with pytest.raises(SettingError, match=r"0.weight is held packed in nf4"):
             write()
     assert_same(model, packed)
     with pytest.raises(SettingError, match="cannot be trained"):
@@ -275,6 +291,17 @@ def test_a_recipe_starts_from_the_decoded_weight(decoded):
     assert len(decoded) == 4
 
 
+@pytest.mark.parametrize("recipe", ["quartet2", "bitnet"])
+@pytest.mark.parametrize(("make", "shape"), [(mlp, (3, 64)), (lambda: nn.Conv1d(16, 96, 4), (1, 16, 5))])
+def test_a_recipe_that_reuses_its_forward_weight_keeps_no_copy(recipe, make, shape):
+    model, packed = pair(make, Rule(weight="nf4", matmuls=recipe))
+    sizes, x = [], torch.randn(shape)
+    assert_same(model, packed, x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        passes(packed, x)
+    assert max(sizes) < 96 * 8
+
+
 def test_random_rounding_is_drawn_once_and_told():
     torch.manual_seed(0)
     model = qgrad.quantize_model(mlp(), Rule(weight="int4@32:sr")).requires_grad_(False)
@@ -304,6 +331,8 @@ def test_casts():
     )
     assert packed.weight.dtype is torch.float64 and packed.weight.stride() == model.weight.stride()
     assert_same(model, packed, torch.randn(2, 8, 5, 5, dtype=torch.float64))
+    with torch.inference_mode():
+        assert packed.float().weight.to(torch.float32) is packed.weight
     assert packed.to("meta").weight.is_meta
     assert_same(*pair(lambda: mlp().bfloat16()), torch.randn(2, 64).bfloat16())
 
@@ -322,7 +351,7 @@ def test_state_dicts_go_both_ways(codec):
             assert_same(model, other)
     assert is_packed(other.mix.weight)
     assert other.load_state_dict({}, strict=False).missing_keys == list(state)
-    with pytest.raises(RuntimeError, match="mix.weight: size mismatch"):
+    with pytest.raises(RuntimeError, match=r"mix.weight: size mismatch"):
         other.load_state_dict(state | {"mix.weight": state["head.weight"]})
     with pytest.raises(RuntimeError, match="size mismatch"):
         Tied().load_state_dict(state)
@@ -335,6 +364,8 @@ def test_a_damaged_or_newer_record_is_refused():
         state["0.weight"] = torch.tensor(list(bytes(state["0.weight"].tolist()).replace(old, new)), dtype=torch.uint8)
         with pytest.raises(RuntimeError, match=words):
             packed.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="nor the whole of a packed weight"):
+        packed.load_state_dict(state | {"0.weight": state["0.weight"][:-1]})
 
 
 def test_files_are_those_of_the_unpacked_model(tmp_path):
@@ -372,7 +403,7 @@ def test_a_packed_site_cannot_change():
         lambda: qgrad.set_policy(packed, Rule(output="int8")),
         lambda: qgrad.set_policy(packed, Rule(weight=Quantizer("nf4", axis=0))),
     ):
-        with pytest.raises(SettingError, match="0.weight is held packed in nf4"):
+        with pytest.raises(SettingError, match=r"0.weight is held packed in nf4"):
             change()
         assert_same(model, packed)
     assert_same(*(qgrad.set_policy(each, Rule(weight="nf4", input="int8")) for each in (model, packed)))
@@ -391,24 +422,36 @@ def test_recover():
 def test_an_optimizer_leaves_them_alone():
     packed = pair()[1]
     before = packed[2].bias.requires_grad_().clone()
-    for weights in (packed, "bf16"):
-        optimizer = qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), weights=weights, buffers="bf16")
-        passes(packed, torch.ones(64))
-        optimizer.step()
-        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer = qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), buffers="bf16", packed=True)
+    passes(packed, torch.ones(64))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
     assert not torch.equal(before, packed[2].bias)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(SettingError, match="not even an optimizer"):
+        qgrad.quantize_optimizer(torch.optim.AdamW(packed.parameters()), weights="bf16")
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled(backend):
+def test_compiled():
     model, packed = pair()
-    compiled, x, sizes = torch.compile(packed, backend=backend, fullgraph=True), torch.randn(3, 64), []
+    compiled, x, sizes = torch.compile(packed, fullgraph=True), torch.randn(3, 64), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
         found = passes(compiled, x)
     torch.testing.assert_close(found, passes(model, x))
     assert sum(sizes) < 64 * 96 * 4 / 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_a_meter_hears_a_compiled_model():
+    summaries = []
+    for model in pair():
+        torch.compiler.reset()
+        with qgrad.Meter() as meter, torch.no_grad():
+            torch.compile(model, backend="eager")(torch.ones(64))
+        summaries.append(meter.summary())
+    assert summaries[0] == summaries[1] and summaries[0]["compression/new_size_weight"] > 4 * (64 + 8) * 96
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qgrad.codecs import Packed
 from qgrad.codecs.already_coded import AlreadyCoded, Fingerprint
 from qgrad.codecs.coding import Coding
 from qgrad.metrics import meter
@@ -41,7 +40,8 @@ def packed_form(layer: Any, site: Quantizer, x: Tensor, name: str) -> tuple[Pack
     with generators, meter.paused(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* takes new statistics")  # the caller tells of all at once
         packed, coded = storage.encode(name, x), site.code_values(x, layer.weight_axes(x))
-        held = PackedWeight(name, packed, coded, measure(storage.in_force, x, coded, storage.coding.axis))
+        reading = measure(storage.in_force, x, coded, storage.coding.axis)
+    held = PackedWeight(name, packed, coded, reading, int(Fingerprint.of(x).value))
     decoded = held.decode()
     return held, torch.equal(decoded, coded) or torch.allclose(decoded, coded, rtol=0, atol=0, equal_nan=True)
 
@@ -95,14 +95,15 @@ def load_packed_parameters(
 def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None:
     """Returns the values, for a parameter that is not packed."""
     codecs = [site.forward_codec] if site is not None and site.forward_codec is not None else []
-    packed: Packed | None = None
+    if not has_record(given) and not (isinstance(given, Tensor) and given.is_floating_point()):
+        raise ValueError("it is neither a float tensor nor the whole of a packed weight.")
     packed, shape = from_record(given, codecs) if has_record(given) else (None, tuple(given.shape))
     if shape != tuple(parameter.shape):
         raise ValueError(
             f"size mismatch: the state_dict has the shape {shape}, and the model {tuple(parameter.shape)}."
         )
     coding = None if packed is None else Coding(packed.codec, packed.axis).canonical(len(shape))
-    if isinstance(parameter, PackedParameter) and packed and coding == parameter.held.coding.canonical(len(shape)):
+    if isinstance(parameter, PackedParameter) and packed and coding and parameter.held.is_in(coding):
         parameter.held.take(packed)
         return None
     values = given if packed is None else packed.decode().view(shape)
@@ -112,7 +113,7 @@ def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None
         return values
     held = parameter.held
     new, is_exact = packed_form(layer, site, values.to(held.stored.device, held.dtype), held.name)
-    held.take(new.packed, new.reading)
+    held.take(new.packed, new.reading, new.origin)
     site._note_coded(None)
     if not is_exact:
         warn_of_other_values([held])
