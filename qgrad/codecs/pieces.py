@@ -51,6 +51,12 @@ def placed(piece: Packed, start: int, shape: Sequence[int]) -> Packed:
     return replace(piece, data=data, shape=tuple(shape))
 
 
+def byte_slices(whole: Packed, start: int, count: int) -> list[slice]:
+    """Where the bytes of `count` values from `start` on lie, if any blocks are flat and the piece begins on bytes."""
+    runs = _runs(whole, (math.prod(whole.shape),), start, (count,))
+    return [slice(at // 8, at // 8 + _bytes(bits)) for at, bits in runs if bits]
+
+
 def whole_nbytes(piece: Packed, shape: Sequence[int]) -> int:
     """The length of what `placed` returns."""
     return sum(map(_bytes, _sections(piece, shape)))

@@ -1,7 +1,6 @@
 """What the kernels know of an optimizer's step: its arithmetic, and how each tensor is held and coded."""
 
 import functools
-import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,17 +52,7 @@ class Storage(NamedTuple):
         """The memory that `count` values take."""
         if self.element is None or not self.is_packed:
             return count * self.dtype.itemsize
-        return sum(self._section_bytes(count))
-
-    def sections(self, size: int, start: int, count: int) -> list[slice]:
-        """Where, in the bytes of `size` values, lie those of `count` from `start` on, a multiple of `least_piece`."""
-        firsts = itertools.accumulate(self._section_bytes(size), initial=0)
-        parts = zip(firsts, self._section_bytes(start), self._section_bytes(count), strict=False)
-        return [slice(first + before, first + before + length) for first, before, length in parts if length]
-
-    def _section_bytes(self, count: int) -> list[int]:
-        assert self.element is not None
-        return self.element.section_bytes(count, self.block and -(-count // self.block))
+        return sum(self.element.section_bytes(count, self.block and -(-count // self.block)))
 
     @property
     def least_piece(self) -> int:

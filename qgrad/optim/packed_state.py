@@ -109,8 +109,9 @@ class PackedState:
 
     def take(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
         """The `entries`, for one who is about to put values in their place."""
-        held = self._held.pop(parameter, None)
-        return {name: entry for name, entry in held.items() if holds_bytes(state.get(name))} if held else {}
+        entries = self.entries(parameter, state)
+        self._held.pop(parameter, None)
+        return entries
 
     def unpack(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, PackedTensor | list[PackedTensor]]:
         """Put values in the place of the bytes, and return what was held."""

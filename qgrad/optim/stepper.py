@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from qgrad.codecs import Codec
 from qgrad.codecs.already_coded import Fingerprint, Ledger
 from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import whole
@@ -18,7 +19,7 @@ from qgrad.optim.master_weights import MasterWeights, StandIn, cast_buffers
 from qgrad.optim.packed_state import PackedState
 from qgrad.optim.settings import ParameterSettings, Planner
 from qgrad.optim.state.inventory import Inventory
-from qgrad.optim.stream import stream_key
+from qgrad.optim.stream import buffer_purpose, stream_key
 
 
 class Stepper:
@@ -121,6 +122,15 @@ class Stepper:
         return Coder(
             coding, stream_key(self.seed, self.steps, member.index, tag + purpose), member.name, tag, **options
         )
+
+    def buffer_key(self, member: ParameterSettings, name: str, item: int = 0) -> int:
+        """The random key of a buffer in this step."""
+        return stream_key(self.seed, self.steps, member.index, buffer_purpose(name, item))
+
+    def buffer_coder(self, member: ParameterSettings, name: str, codec: Codec, item: int = 0) -> Coder:
+        """What codes a buffer in this step."""
+        key = self.buffer_key(member, name, item)
+        return Coder(Coding(codec), key, member.name, f"optimizer_{name}", keep_sign=True)
 
     def next_gradient(self, member: ParameterSettings, loss_scale: float) -> Tensor:
         """A copy of the gradient as the next step will read it, with the same random bits. Nothing is reported."""

@@ -18,7 +18,10 @@ from qgrad.kernels.steps import Recipe, Storage
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.formulas import Formula, Group, formula_of
+from qgrad.optim.stream import buffer_purpose
 
+MOST_VALUES = 2**32
+"""Of a tensor in one pass: the kernels count random bits in 32 bits."""
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 recipe_of = functools.lru_cache(maxsize=256)(Recipe)
 
@@ -126,7 +129,7 @@ def _fusion(
         ("weight_grad/0", member.grads, gradient.dtype, False),
         *([] if held is None else [("accumulator", held.codec, torch.float32, packs)]),
         *(
-            (f"optimizer_{name}/0", codec, buffer_dtype(member, codec), packs)
+            (buffer_purpose(name), codec, buffer_dtype(member, codec), packs)
             for name, codec in zip(formula.buffers, buffers, strict=True)
         ),
     ]

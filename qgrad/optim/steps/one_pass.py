@@ -15,10 +15,8 @@ from qgrad.kernels.steps import GRADIENT, MASTER, Batch, Coefficients, Member, R
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.stepper import Stepper
-from qgrad.optim.steps.fusion import Fusion
+from qgrad.optim.steps.fusion import MOST_VALUES, Fusion
 from qgrad.optim.stream import stream_key
-
-_MOST_VALUES = 2**32  # the kernels count random bits in 32 bits
 
 Held = Tensor | PackedTensor
 
@@ -37,7 +35,7 @@ class OnePass:
     def enter(self, member: ParameterSettings, fusion: Fusion, state: dict[str, Any], numbers: Coefficients) -> bool:
         """Put the parameter in its batch, if all its tensors are in the form that the recipe expects."""
         parameter, recipe, stepper, shard = member.parameter, fusion.recipe, self.stepper, None
-        if recipe is None or parameter.numel() > _MOST_VALUES:
+        if recipe is None or parameter.numel() > MOST_VALUES:
             return False
         own = parameter
         if not dispatch.can_address(parameter):

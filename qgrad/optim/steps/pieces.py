@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from qgrad.codecs import Codec
+from qgrad.codecs import Codec, Packed
+from qgrad.codecs.pieces import byte_slices
 from qgrad.kernels import dispatch
 from qgrad.kernels.random import key_from
 from qgrad.kernels.steps import Storage
@@ -22,7 +23,6 @@ from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.transfers import packed_storage
-from qgrad.optim.stream import stream_key
 
 PIECE = 2**18
 _ELEMENTWISE = (
@@ -83,7 +83,7 @@ def step_in_pieces(
             own = optimizer.state[parameter] = {}
             for name, entry in state.items():
                 if name in packed and (storage := packed_storage(member.buffers.codec_for(name, True))):
-                    own[name] = _decoded(entry, storage, size, start, arena.take(name, piece, len(piece)))
+                    own[name] = _decoded(packed[name], storage, start, len(piece), arena.take(name, piece, len(piece)))
                 elif isinstance(entry, Tensor):  # each piece counts the step from where the parameter stood
                     own[name] = entry.view(-1)[start : start + PIECE] if entry.dim() else entry.clone()
                 else:
@@ -106,10 +106,9 @@ def step_in_pieces(
             stepper.packed_state.put(parameter, state, name, held)
 
 
-def _decoded(data: Tensor, storage: Storage, size: int, start: int, out: Tensor | None) -> Tensor:
+def _decoded(held: Any, storage: Storage, start: int, count: int, out: Tensor | None) -> Tensor:
     assert storage.element is not None
-    count = min(PIECE, size - start)
-    own = torch.cat([data[part] for part in storage.sections(size, start, count)])
+    own = torch.cat([held.packed.data[part] for part in byte_slices(held.packed, start, count)])
     return dispatch.decode(own, storage.element, storage.grouping, (count,), torch.float32, out)
 
 
@@ -119,7 +118,7 @@ class _Buffer:
     def __init__(self, stepper: Stepper, member: ParameterSettings, name: str, old: Tensor | None) -> None:
         parameter, self.codec = member.parameter, member.buffers.codec_for(name, True)
         self.size, self.storage, self.is_invalid = parameter.numel(), packed_storage(self.codec), False
-        self.key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
+        self.key = stepper.buffer_key(member, name)
         if old is not None and (self.storage is None or old.dtype is torch.uint8):
             self.whole = old
         elif self.storage is None:
@@ -128,11 +127,11 @@ class _Buffer:
             self.whole = parameter.new_empty(self.storage.nbytes(self.size), dtype=torch.uint8)
 
     def write(self, x: Tensor, start: int) -> None:
-        if self.storage is None or self.storage.element is None:
+        if self.codec is None or self.storage is None or self.storage.element is None:
             self.whole.view(-1)[start : start + len(x)].copy_(x)  # at no cost if that is where `x` lies
             return
         data, invalid = dispatch.encode(x, self.storage.element, key_from(self.key, start), self.storage.grouping, None)
-        parts = self.storage.sections(self.size, start, len(x))
+        parts = byte_slices(Packed(self.codec, self.whole, (self.size,), torch.float32), start, len(x))
         for part, own in zip(parts, data.split([part.stop - part.start for part in parts]), strict=True):
             self.whole[part] = own
         self.is_invalid |= bool(invalid)

@@ -20,7 +20,6 @@ from qgrad.optim.state.inventory import is_known
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.pieces import PIECE, goes_in_pieces, step_in_pieces
 from qgrad.optim.steps.transfers import Transfers
-from qgrad.optim.stream import stream_key
 
 
 class ReferenceStep:
@@ -167,9 +166,7 @@ class ReferenceStep:
         spares = was_packed if was_packed and stepper.packed_state.claim(parameter) else {}
         for name, codec in codecs.items():
             if self._transfers is not None:
-                key = 0
-                if codec.may_draw_random_bits:
-                    key = stream_key(stepper.seed, stepper.steps, member.index, f"optimizer_{name}/0")
+                key = stepper.buffer_key(member, name) if codec.may_draw_random_bits else 0
                 if self._transfers.pack(parameter, state, name, codec, key, spares.get(name)):
                     continue
             self._code_buffer(member, state, name, codec)
@@ -179,10 +176,7 @@ class ReferenceStep:
 
     def _code_buffer(self, member: ParameterSettings, state: dict[str, Any], name: str, codec: Codec) -> None:
         entry, tensors = state[name], float_tensors(state[name])
-        coders = [
-            self.stepper.coder(member, Coding(codec), f"optimizer_{name}", f"/{at}", keep_sign=True)
-            for at in range(len(tensors))
-        ]
+        coders = [self.stepper.buffer_coder(member, name, codec, at) for at in range(len(tensors))]
         is_whole = isinstance(entry, Tensor) or len(entry) == len(tensors)  # a list may have gaps
         if self.stepper.packs and is_whole and not any(tensor.is_sparse for tensor in tensors):
             held = [coder.pack(tensor) for coder, tensor in zip(coders, tensors, strict=True)]

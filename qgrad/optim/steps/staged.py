@@ -15,7 +15,7 @@ from qgrad.kernels.steps import Arithmetic, Batch, Coefficients, Member, Storage
 from qgrad.metrics import meter
 from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
-from qgrad.optim.steps.fusion import Fusion, buffer_dtype, recipe_of
+from qgrad.optim.steps.fusion import MOST_VALUES, Fusion, buffer_dtype, recipe_of
 
 
 def step_in_stages(
@@ -34,7 +34,7 @@ def step_in_stages(
         if codec is None:
             state[name] = new.to(buffer_dtype(member, None))
             return new
-        coder = stepper.coder(member, Coding(codec), f"optimizer_{name}", "/0", keep_sign=True)
+        coder = stepper.buffer_coder(member, name, codec)
         if stepper.packs:
             stepper.packed_state.put(parameter, state, name, held := coder.pack(new))
             return held.decode(parameter) if arithmetic.reads_coded else new
@@ -58,7 +58,7 @@ def step_in_stages(
 def _step_in_place(tensors: list[Any], arithmetic: Arithmetic, numbers: Coefficients) -> list[Tensor] | None:
     """The kernel without any codec, which spares the temporaries. Returns the buffers, or None if it cannot serve."""
     weights = tensors[0]
-    if arithmetic.reads_coded or dispatch.is_recording() or not 0 < weights.numel() <= 2**32:
+    if arithmetic.reads_coded or dispatch.is_recording() or not 0 < weights.numel() <= MOST_VALUES:
         return None
     if not all(x is not None and dispatch.can_address(x) and x.is_contiguous() and not x.is_neg() for x in tensors):
         return None
