@@ -131,9 +131,8 @@ class Learner:
         phase.optimizer.zero_grad()
         if self._exchange is not None and self._scaler is not None:
             self._exchange.loss_scale = self._scaler.scale
-        if self._exchange is not None and not self._eager.modules_buffers:
-            # Once DDP has found no buffers it stops looking, but observers and a later policy make theirs after that.
-            ranks.share_buffers(phase.model)
+        if self._exchange is not None:
+            self._share_buffers()
         for number, batch in enumerate(batches, 1):
             with self._eager.no_sync() if self._exchange is not None and number < len(shares) else nullcontext():
                 unread[number] = self._backward_beside(twin, batch, factors[number - 1], is_measured)
@@ -170,6 +169,14 @@ class Learner:
         optimizer: Any = self.phase.optimizer
         if all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval")):
             (optimizer.train if training else optimizer.eval)()
+
+    def _share_buffers(self) -> None:
+        """DDP counts on a model to have buffers always or never, but observers and a later policy change that."""
+        wrapper, model = self._eager, self.phase.model
+        if all(name in wrapper.parameters_to_ignore for name, _ in model.named_buffers()):
+            wrapper.modules_buffers = []  # or it would fail on sending none
+        if not wrapper.modules_buffers:  # it has stopped looking
+            ranks.share_buffers(model)
 
     def _backward_beside(self, twin: FloatTwin | None, batch: Batch, weight: float, is_measured: bool) -> Tensor:
         if twin is None or not weight:

@@ -67,6 +67,7 @@ def test_it_is_torchs_recipe(name, scale, regresses):
         (Rule(weight="q4.12"), None, "bf16", True),
         (Rule(input="q4.6"), None, "bf16", True),
         (Rule(input="q4.6"), None, "fp16", False),
+        (Rule(input="bf16", weight="e5m2"), None, "fp16", True),
         (Rule(weight="int8"), "q4.12", "fp16", True),
         (Rule(accumulate="q8.12"), None, "bf16", True),
         (Rule(types="Linear", ops="linear", input="q4.12"), None, "bf16", True),
@@ -81,9 +82,7 @@ def test_a_format_that_the_cast_narrows_is_told(rule, stored, name, is_told):
     optimizer = qgrad.quantize_optimizer(torch.optim.SGD(model.parameters()), weights=stored)
     with warnings.catch_warnings(record=True, action="always") as told:
         warn_of_narrowing(name, model, optimizer)
-    assert [f"significant bits, but under trainer.autocast={name}" in str(each.message) for each in told] == [
-        True
-    ] * is_told
+    assert [f"but under trainer.autocast={name}" in str(each.message) for each in told] == [True] * is_told
 
 
 def test_fp16_scales_the_loss_unless_told_otherwise(cli):

@@ -19,6 +19,7 @@ from qgrad.tasks.batches import Inputs, call
 from qgrad.tasks.objectives import WithAuxiliary, predictions
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_FP16_RANGE = 2.0**-24, 65504.0
 _CAST_CALLS = re.compile(r"matmul|linear|conv|attention")
 
 
@@ -61,6 +62,13 @@ def warn_of_narrowing(name: str | None, model: nn.Module, optimizer: Optimizer |
     for what, codecs in (("operands", operands), ("results", sums)):
         for codec in dict.fromkeys(codecs):
             warn_if_too_narrow(codec, DTYPES[name], f"under trainer.autocast={name} the {what} of products")
+            ends = codec.value_range if codec.has_fixed_range and str(codec) != "fp32" else None
+            if name == "fp16" and ends is not None and (ends[0] < _FP16_RANGE[0] or ends[1] > _FP16_RANGE[1]):
+                warnings.warn(
+                    f"{codec} spans {ends[0]:.3g} to {ends[1]:.3g}, but under trainer.autocast=fp16 the {what} of "
+                    "products are float16, which spans 5.96e-08 to 65504. Use trainer.autocast=bf16, or none.",
+                    stacklevel=1,
+                )
 
 
 def _multiplies(module: nn.Module) -> bool:
