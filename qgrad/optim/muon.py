@@ -29,24 +29,11 @@ class Muon(Optimizer):
 
     A layout says where a parameter has its matrices. In "out_in" and "in_out", any further axes count as inputs, as a
     filter's do. With "stacked_" in front, the first axis runs over matrices that are stepped each by itself.
+    `qgrad.tasks.muon` makes such groups, and declares and checks the `settings`.
     """
 
-    def __init__(
-        self,
-        params: Any,
-        lr: float = 1e-3,
-        weight_decay: float = 0.01,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_steps: int = 5,
-        ns_dtype: str = "bf16",
-        adjust_lr: str = "match_rms_adamw",
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-    ) -> None:
-        own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "ns_dtype": ns_dtype}
-        shared = {"lr": lr, "weight_decay": weight_decay, "layout": None}
-        super().__init__(params, shared | own | {"adjust_lr": adjust_lr, "betas": betas, "eps": eps})
+    def __init__(self, params: Any, **settings: Any) -> None:
+        super().__init__(params, {"layout": None} | settings)
 
     def matrices(self) -> set[Tensor]:
         """The parameters that do not take AdamW's step."""

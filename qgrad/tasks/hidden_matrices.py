@@ -16,9 +16,8 @@ _INPUTS_FIRST = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, "Co
 
 def hidden_matrices(model: nn.Module, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> dict[Tensor, str]:
     """The `layout` of each for `Muon`. The patterns of parameter names add to them, and take from them."""
-    layers, layouts = layers_of(model), {}
-    for layer in layers:
-        layouts |= _matrices_of(layer.module)
+    layers = layers_of(model)
+    layouts = {x: layout for layer in layers for x, layout in _matrices_of(layer.module).items()}
     outer = {parameter for module in _outer_layers(model, layers) for parameter in module.parameters()}
     found = {parameter: layout for parameter, layout in layouts.items() if parameter not in outer}
     named = model.named_parameters(remove_duplicate=False)
@@ -48,11 +47,13 @@ def _matrices_of(module: nn.Module) -> dict[Tensor, str]:
 
 def _outer_layers(model: Any, layers: list[Layer]) -> list[nn.Module]:
     """The embeddings and the heads. What shares a parameter with one of them is not hidden either."""
-    embeddings = [layer.module for layer in layers if isinstance(layer.module, nn.Embedding | nn.EmbeddingBag)]
+    embeddings: list[Any] = [
+        layer.module for layer in layers if isinstance(layer.module, nn.Embedding | nn.EmbeddingBag)
+    ]
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     multiplying = [layer for layer in layers if _layout_of(layer.module)]
     if head is not None or not multiplying:
-        return embeddings + [head] * (head is not None)
+        return embeddings if head is None else [*embeddings, head]
     head = multiplying[-1].module
     # Inception's further heads come earlier.
     auxiliary = [

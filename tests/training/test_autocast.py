@@ -16,7 +16,7 @@ from qgrad.tasks import Classification, Data, Regression
 from qgrad.tasks.data import shuffled
 from qgrad.tasks.datasets.images import digits
 from qgrad.training.learner import Phase
-from qgrad.training.machine.autocast import DTYPES, warn_of_narrowing
+from qgrad.training.machine.autocast import DTYPES, autocasting, warn_of_narrowing
 from qgrad.training.settings import TrainerSettings
 from qgrad.training.trainer import Trainer
 
@@ -83,6 +83,14 @@ def test_a_format_that_the_cast_narrows_is_told(rule, stored, name, is_told):
     with warnings.catch_warnings(record=True, action="always") as told:
         warn_of_narrowing(name, model, optimizer)
     assert [f"but under trainer.autocast={name}" in str(each.message) for each in told] == [True] * is_told
+
+
+def test_a_method_may_change_weights_within_the_context():
+    layer = nn.Linear(8, 2, bias=False)
+    with autocasting("bf16", X.device), torch.no_grad():
+        assert layer(X).dtype is torch.bfloat16
+        layer.weight.zero_()
+        assert not layer(X).any()
 
 
 def test_fp16_scales_the_loss_unless_told_otherwise(cli):

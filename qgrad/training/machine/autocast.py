@@ -24,15 +24,15 @@ _CAST_CALLS = re.compile(r"matmul|linear|conv|attention")
 
 
 def autocasting(name: str | None, device: torch.device) -> AbstractContextManager[Any]:
-    """`torch.autocast` to the dtype of that name, if any. Backward passes and steps belong outside it."""
-    return nullcontext() if name is None else torch.autocast(device.type, DTYPES[name])
+    """`torch.autocast` to the dtype of that name, if any. It keeps no cast weights, so they may change within it."""
+    return nullcontext() if name is None else torch.autocast(device.type, DTYPES[name], cache_enabled=False)
 
 
 def forward(model: nn.Module, inputs: Inputs, name: str | None, device: torch.device) -> Any:
     """What `model` returns. Under autocast only its predictions, in float32, so that no loss rounds its targets."""
     if name is None:
         return call(model, inputs)
-    with autocasting(name, device):
+    with torch.autocast(device.type, DTYPES[name]):
         output = call(model, inputs)
     heads = predictions(output), *(output.auxiliary if isinstance(output, WithAuxiliary) else ())
     first, *others = (head.to(torch.promote_types(head.dtype, torch.float32)) for head in heads)
