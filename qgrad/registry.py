@@ -20,6 +20,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "observer": (),
     "optimizer": ("params", "model"),
     "replacement": (),
+    "scale_rule": ("values",),
     "scheduler": ("optimizer", "steps", "steps_per_epoch"),
 }
 
@@ -27,6 +28,10 @@ _constructors: dict[str, dict[str, Callable[..., Any]]] = {group: {} for group i
 _yielding: set[Callable[..., Any]] = set()
 name_checks: dict[str, Callable[[str], str | None]] = {}
 """For a group whose names are read by a grammar: what is to be said against a name that was just registered."""
+
+
+class Section:
+    """The base of a dataclass whose fields are nested settings, as in `model.lora.rank`, when it is a default."""
 
 
 def register(group: str, name: str) -> Callable[[Constructor], Constructor]:
@@ -62,6 +67,11 @@ def register_yielding(group: str, name: str) -> Callable[[Constructor], Construc
         return constructor
 
     return add
+
+
+def is_yielding(group: str, name: str) -> bool:
+    """Whether `name` is a built-in choice that a user's own would replace."""
+    return _constructors[group].get(name) in _yielding
 
 
 def _origin(constructor: Callable[..., Any]) -> str:

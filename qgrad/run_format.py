@@ -52,8 +52,16 @@ ADDED_KEYS = (
     AddedKey("method", "refit_preprocessing", False),
     AddedKey("quantizer", "estimator", None),
     AddedKey("", "planned_for", []),
+    AddedKey("policy", "pack_frozen", False),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
+    *(AddedKey("*", "scale_from", "max", kind) for kind in ("fixed_point", "integer", "minifloat", "codebook")),
+    AddedKey("*", "full_range", False, "integer"),
+    AddedKey("data", "name", None, kind="text"),
+    AddedKey("data", "subset", None, kind="text"),
+    AddedKey("data", "field", "text", kind="text"),
+    AddedKey("data", "separator", "\n\n", kind="text"),
+    AddedKey("data", "split", "auto", kind="text"),
 )
 
 

@@ -32,6 +32,7 @@ from qgrad.training.machine import ranks
 from qgrad.training.machine.autocast import autocasting, warn_of_narrowing
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.machine.randomness import aside
+from qgrad.training.records.base_weights import Base
 from qgrad.training.records.model_files import AVERAGE, FINAL, PACKED, ModelNote, kept_files, save_model, save_notes
 from qgrad.training.schedule import Key, Moment, Timetable, starts_of
 from qgrad.training.start import Start
@@ -70,6 +71,10 @@ class Parts:
     """The file that the model's weights are from."""
     trains: bool = True
     """Whether the method may train."""
+    pack_frozen: Callable[[nn.Module], None] | None = None
+    """Packs the quantized model's frozen weights, if the policy asks for that."""
+    base: Base | None = None
+    """The weights of which the run's files need hold no copy."""
 
 
 class Session:
@@ -85,7 +90,7 @@ class Session:
     def __init__(self, parts: Parts, trainer: Trainer, folder: Path) -> None:
         self.model, self.data, self.lr, self.folder = parts.model, trainer.data, parts.lr, folder
         self._parts, self._trainer = parts, trainer
-        self._is_quantized = self._told_unfired = False
+        self._is_quantized = self._told_unfired = self._is_packed = False
         self._optimizer: Optimizer | None = None
         self._average: WeightAverage | None = None
         self._change: Key = 0
@@ -116,6 +121,12 @@ class Session:
             with aside(self._trainer.device, self._trainer.seed), self.autocast():
                 find_sites(self.model, next(self.inputs(1)), lambda inputs: call(self.model, inputs))
 
+    def _pack_frozen(self) -> None:
+        """As late as can be, since calibration needs the floats."""
+        if self._is_quantized and not self._is_packed and self._parts.pack_frozen is not None:
+            self._is_packed = True
+            self._parts.pack_frozen(self.model)
+
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
         """Train with a new optimizer; by default as the config says. Before `quantize`, all is in float."""
 
@@ -135,6 +146,7 @@ class Session:
                 self._tell_unfired()
             self._make_change(when)
 
+        self._pack_frozen()
         self._optimizer = parts.make_optimizer(self.model, lr, not self._is_quantized)
         self._warn_of_narrowing()
         scheduler = parts.make_scheduler(self._optimizer, steps, trainer.steps_per_epoch)
@@ -165,6 +177,7 @@ class Session:
     def measure(self) -> None:
         """Run the Meter on one forward pass, for a method that does not train the quantized model."""
         trainer = self._trainer
+        self._pack_frozen()
         if trainer.settings.measure_every:
             with trainer.meter, torch.no_grad(), aside(trainer.device, trainer.seed), self.autocast():
                 call(self.model.eval(), next(self.inputs(1)))
@@ -178,7 +191,7 @@ class Session:
 
     def save(self, name: str = "model.pt") -> None:
         """Write the model's state into the run folder."""
-        ranks.on_first(lambda: save_model(self.model, self.folder / name))
+        ranks.on_first(lambda: save_model(self.model, self.folder / name, self._parts.base))
         self._note(name)
 
     def keeps(self, kind: str) -> bool:
@@ -196,18 +209,19 @@ class Session:
     def finish(self) -> None:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
+        self._pack_frozen()
         self.score()
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         written = [PACKED] if settings.save_packed else []
         if self.keeps("model"):
-            ranks.on_first(lambda: save_model(self.model, self.folder / FINAL))
+            ranks.on_first(lambda: save_model(self.model, self.folder / FINAL, self._parts.base))
             written.append(FINAL)
         if self._average is not None and self._average.count:
             with self.autocast():
                 averaged = self._average.as_model(self.inputs())
             self._score(averaged, "average/")
             if self.keeps("average"):
-                ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE))
+                ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE, self._parts.base))
                 written.append(AVERAGE)
         elif settings.average_from is not None:
             warnings.warn("Training ended before any weights were averaged. See trainer.average_from.", stacklevel=1)

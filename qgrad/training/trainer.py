@@ -25,6 +25,7 @@ from qgrad.training.machine import ranks
 from qgrad.training.machine.autocast import forward
 from qgrad.training.machine.randomness import aside, random_state, set_random_state
 from qgrad.training.machine.signals import HeldSignals
+from qgrad.training.records.base_weights import Base
 from qgrad.training.records.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
 from qgrad.training.records.logs import Logger, storable
 from qgrad.training.settings import TrainerSettings
@@ -44,9 +45,10 @@ class Trainer:
         seed: int,
         loggers: Sequence[Logger] = (),
         folder: Path | None = None,
+        base: Base | None = None,
     ) -> None:
         self.data, self.settings, self.seed, self.loggers, self._folder = data, settings, seed, loggers, folder
-        self.device = settings.pick_device()
+        self.device, self._base = settings.pick_device(), base
         self.meter = Meter()
         """The sums over all measured steps."""
         self.step = self.epoch = self._phases = 0
@@ -230,7 +232,7 @@ class Trainer:
         def write() -> None:
             for logger in self.loggers:
                 logger.flush()  # or a power cut could leave a checkpoint that is ahead of the metrics
-            save_checkpoint(state, path)
+            save_checkpoint(self._base.out_of_checkpoint(state, learner.phase.model) if self._base else state, path)
 
         ranks.on_first(write)
 
@@ -244,7 +246,7 @@ class Trainer:
         # The state is that of the policy that was in force. In a run of another length, another may be due next.
         timetable = learner.phase.timetable
         timetable.move_to(state.get("schedule", timetable.due_after(state["steps"] - 1)))
-        learner.load_state_dict(state)
+        learner.load_state_dict(self._base.into_checkpoint(state, learner.phase.model) if self._base else state)
         self.step, self.epoch, self.scores, self._losses = (state[key] for key in ("step", "epoch", "scores", "losses"))
         self.meter = Meter()
         self.meter.add_sums(state["meter"])

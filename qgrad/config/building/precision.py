@@ -26,7 +26,7 @@ _CHANGE_KEYS = ("forward", "backward", "rules", "default")
 def build_precision(config: Config, slots: Slots, epochs: int) -> Precision:
     """`epochs` is for how many the quantized model trains."""
     node, quantizer = config["policy"], config["quantizer"]
-    check_keys(node, [*_POLICY_KEYS, "loss", "schedule"], "policy")
+    check_keys(node, [*_POLICY_KEYS, "loss", "schedule", "pack_frozen"], "policy")
     first, loss = _build_policy("policy", node, slots), slots.quantizer("policy.loss", node.get("loss"), "loss")
     loss = loss.copy_for("", "loss") if loss is not None and loss.is_active else None
     if loss is not None:
@@ -123,7 +123,7 @@ def _build_policy(setting: str, node: Config, slots: Slots) -> Policy:
 
 def _build_rule(setting: str, node: Config, slots: Slots) -> Rule:
     check_keys(node, _RULE_KEYS, setting)
-    selectors = [key for key in ("match", "types", "index") if key in node]
+    selectors = [key for key in ("match", "types", "index", "part") if key in node]
     if selectors and all(node[key] is None for key in selectors):
         raise SettingError(f"{setting}.{selectors[0]} is empty. To select every layer, write match='*'.")
     fields = {
