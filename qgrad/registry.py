@@ -68,6 +68,11 @@ def register_yielding(group: str, name: str) -> Callable[[Constructor], Construc
     return add
 
 
+def is_yielding(group: str, name: str) -> bool:
+    """Whether `group=name` is a built-in choice that gives way to a user's own."""
+    return _constructors.get(group, {}).get(name) in _yielding
+
+
 def _origin(constructor: Callable[..., Any]) -> str:
     return f"{constructor.__module__}.{getattr(constructor, '__qualname__', constructor)}"
 

@@ -20,7 +20,7 @@ from qgrad.config.gpus import register_resolvers
 from qgrad.config.imports import load_entry_points, load_imports
 from qgrad.config.resolve import ROOT_KEYS, assignments, check_slots
 from qgrad.config.schema import SECTIONS, store_schemas
-from qgrad.config.user_files import CONFIG_MODULE, check_names, choices_in, imports_in, install_source
+from qgrad.config.user_files import CONFIG_MODULE, OwnChoices, check_names, choices_in, imports_in, install_source
 from qgrad.errors import SettingError, choices
 
 _EXTRAS = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "optuna": "optuna"}
@@ -37,6 +37,7 @@ def prepare(overrides: Sequence[str], config_dir: str | None = None) -> None:
                 f"imports takes one list, as in imports=[{names if isinstance(names, str) else 'a.py,b.py'}]."
             )
         load_imports(names)
+    OwnChoices().find_in(config_dir)
     if config_dir is not None:
         folder, pairs = Path(config_dir), (override.lstrip("+").partition("=") for override in overrides)
         chosen = [(key, name) for key, _, names in pairs for name in names.split(",") if re.fullmatch(r"[\w/-]+", name)]

@@ -14,6 +14,7 @@ import qgrad.tasks
 import qgrad.training  # noqa: F401  (both register their choices)
 from qgrad import registry
 from qgrad.config.sweep import SweepStart
+from qgrad.config.user_files import OwnChoices
 from qgrad.training.learner import Exchange
 from qgrad.training.methods import common_settings
 from qgrad.training.settings import TrainerSettings
@@ -72,6 +73,10 @@ def store_schemas() -> None:
     for group in (*GROUPS, "codec"):
         for name in registry.names(group):
             constructor = registry.lookup(group, name)
+            if f"{group}/{name}" in OwnChoices().names:  # or Hydra would take it for the schema of the user's file
+                store.repo.get(group, {}).pop(f"{name}.yaml", None)
+                _stored.pop((group, name), None)
+                continue
             if _stored.get((group, name)) is constructor:
                 continue
             node = DictConfig(schema_of(constructor, registry.SUPPLIED[group], kind=name))

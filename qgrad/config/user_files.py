@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
+from hydra._internal.core_plugins import file_config_source, importlib_resources_config_source
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.singleton import Singleton
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
@@ -23,6 +24,29 @@ from qgrad.errors import SettingError
 from qgrad.limits import DEEPEST_YAML, MOST_INCLUDED, check_yaml
 
 CONFIG_MODULE = "qgrad.conf"
+YIELDING_PRESETS = ("policy/linear_only",)
+"""The files in conf/ that are newer than some users' own of the same name."""
+
+
+class OwnChoices(metaclass=Singleton):
+    """Each `group/name` for which a user's file hides the built-in choice. Hydra hands it on to a launcher's jobs."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def find_in(self, config_dir: str | None) -> None:
+        """Take those of this folder, and forget any earlier one's."""
+        registered = (f"{group}/{name}" for group in registry.SUPPLIED for name in registry.names(group))
+        yielding = (*YIELDING_PRESETS, *(name for name in registered if registry.is_yielding(*name.split("/"))))
+        self.names = {name for name in yielding if config_dir and Path(config_dir, f"{name}.yaml").is_file()}
+
+
+class ImportlibResourcesConfigSource(importlib_resources_config_source.ImportlibResourcesConfigSource):
+    """Passes over the built-in files that the user's hide."""
+
+    def is_config(self, config_path: str) -> bool:
+        is_hidden = self.path == CONFIG_MODULE and config_path.removesuffix(".yaml") in OwnChoices().names
+        return not is_hidden and super().is_config(config_path)
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
@@ -47,7 +71,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 def install_source() -> None:
-    """Have Hydra read folders through `FileConfigSource`."""
+    """Have Hydra read folders and packages through the classes above."""
+    SourcesRegistry.instance().types["pkg"] = ImportlibResourcesConfigSource
     SourcesRegistry.instance().types["file"] = FileConfigSource
 
 
@@ -87,11 +112,13 @@ def literal(node: Any) -> Any:
 
 
 def check_names(folder: Path, chosen: Sequence[tuple[str, str]]) -> None:
-    """A built-in choice wins over the user's file of the same name, and a .yml file is never found."""
+    """An older built-in choice wins over the user's file of the same name, and a .yml file is never found."""
     for group, name in chosen:
         path = folder / group / f"{name}.yaml"
         built_in = resources.files(CONFIG_MODULE) / group / path.name
         is_registered = group in registry.SUPPLIED and name in registry.names(group)
+        if f"{group}/{name}" in OwnChoices().names:
+            continue
         if path.is_file() and (is_registered or (built_in.is_file() and built_in.read_bytes() != path.read_bytes())):
             raise SettingError(f"{path} would be ignored, since {group}={name} exists already. Rename the file.")
         if not path.is_file() and path.with_suffix(".yml").is_file():

@@ -94,14 +94,14 @@ def load_start(
     chosen = in_float if has_float and prefers_float else (final_file(path) if path.is_dir() else path)
     if chosen is None:
         raise SettingError(run.why_no_model() if run else f"There is no file {path / FINAL}.")
-    file = ModelFile.read(chosen).under_adapters(model)
+    file = ModelFile.read(chosen).for_model(model)
     gives_way = has_float and not (needs_final or policy.fold_bn or chosen == in_float)
     try:
         is_replaced = _fit(model, file, policy, was_replaced(chosen), may_fold=not gives_way)
     except OtherModel:
         if not gives_way:
             raise
-        is_replaced = _fit(model, file := ModelFile.read(in_float), policy, False, may_fold=False)
+        is_replaced = _fit(model, file := ModelFile.read(in_float).for_model(model), policy, False, may_fold=False)
         warnings.warn(
             f"{chosen} does not fit the float model, as happens after policy.fold_bn. So {IN_FLOAT} is taken, whose "
             "weights are from before quantizing and any fine-tuning. For the final ones, set policy.fold_bn=true.",

@@ -185,12 +185,13 @@ def interrupt_at(monkeypatch, step):
     "more",
     [
         ("buffers=8bit", "updates.packed=true", "model.lora.dropout=0.1", "model.checkpointing=true"),
-        ("model.dtype=bfloat16", "+updates.weights=bf16:sr", "trainer.average_from=1"),
+        ("buffers=8bit", "policy.pack_frozen=true", "trainer.average_from=1", "model.checkpointing=true"),
+        ("model.dtype=bfloat16", "updates.weights=bf16:sr", "trainer.average_from=1"),
     ],
-    ids=["8-bit state", "16 bits"],
+    ids=["8-bit state", "packed", "16 bits"],
 )
 def test_lora_resumes_to_the_bit_from_adapters_alone(cli, task, monkeypatch, more):
-    job = *task, *LORA, *(each.lstrip("+") for each in more), "trainer.batch_size=8", "trainer.checkpoint_every=2"
+    job = *task, *LORA, *more, "trainer.batch_size=8", "trainer.checkpoint_every=2"
     alone = cli(*job, steps=5)
     assert alone.status == 0, alone.err
     interrupt_at(monkeypatch, 3)
@@ -268,3 +269,17 @@ def test_bad_input_is_refused_before_a_corpus_is_tokenized(cli, task, tmp_path, 
         run = cli(*task, setting)
         assert (run.status, message in run.err) == (2, True), run.err
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_users_own_files_of_these_names_win(cli, tmp_path):
+    files = {
+        "policy/linear_only": "defaults: [activations_only]",
+        "model/hf_lm": "defaults: [mlp, _self_]\nhidden: [3]",
+    }
+    for name, content in files.items():
+        (path := tmp_path / "conf" / f"{name}.yaml").parent.mkdir(parents=True)
+        path.write_text(content)
+    own = cli("sites", "--config-dir", "conf", "model=hf_lm", "policy=linear_only")
+    assert own.status == 0 and "fc1" in own.out and "output" in own.out, own.err
+    built_in = cli("sites", "model=mlp", "policy=linear_only")
+    assert built_in.status == 0 and "output" not in built_in.out

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from qgrad.nn.layers.adapters import BASE, is_adapter
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.experts import expert_roles, known_layout
 
@@ -16,8 +17,8 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 def adapters_of(model: nn.Module) -> set[nn.Module]:
     """The modules that peft has put beside the layers of `model`."""
-    wrappers = [module for module in model.modules() if _derives_from(module, "peft.", "BaseTunerLayer")]
-    beside = (child for wrapper in wrappers for name, child in wrapper.named_children() if name != "base_layer")
+    wrappers = [module for module in model.modules() if is_adapter(module)]
+    beside = (child for wrapper in wrappers for name, child in wrapper.named_children() if name != BASE)
     return {module for child in beside for module in child.modules()}
 
 
@@ -41,15 +42,12 @@ def block_matrices(model: nn.Module) -> list[nn.Module]:
 
 def is_linear(module: nn.Module) -> bool:
     """Whether it is an `nn.Linear`, or GPT-2's transposed one."""
-    return isinstance(module, nn.Linear) or _derives_from(module, "transformers.", "Conv1D")
+    names = (f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__)
+    return isinstance(module, nn.Linear) or "transformers.pytorch_utils.Conv1D" in names
 
 
 def _is_other_matrix(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) or bool(known_layout(module) and expert_roles(module))
-
-
-def _derives_from(module: nn.Module, package: str, name: str) -> bool:
-    return any(cls.__name__ == name and cls.__module__.startswith(package) for cls in type(module).__mro__)
 
 
 def _routers(model: nn.Module) -> Iterable[nn.Module]:
@@ -66,6 +64,6 @@ def _blocks(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
         classes = {each.float_class if isinstance(each, QuantizedLayer) else type(each) for each in members}
         if isinstance(container, nn.ModuleList) or (isinstance(container, nn.Sequential) and len(classes) == 1):
             for member in members:
-                is_one_layer = isinstance(member, _CONTAINERS) or _derives_from(member, "peft.", "BaseTunerLayer")
+                is_one_layer = isinstance(member, _CONTAINERS) or is_adapter(member)
                 if not is_one_layer and next(member.children(), None) is not None:
                     yield member

@@ -83,7 +83,8 @@ def hf_lm(
     if checkpointing:
         if not model.supports_gradient_checkpointing:
             raise SettingError(f"checkpointing=true, but {type(model).__name__} does not support it.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Later releases of transformers have renamed it.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": False})
         model.disable_input_require_grads()  # only the reentrant kind needs that hook, which cannot be pickled
     return model.train()
 

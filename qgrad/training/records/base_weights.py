@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qgrad.codecs.already_coded import Fingerprint
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError
+from qgrad.nn.packing.packed_weight import PackedParameter
 
 FORMAT_VERSION = 1
 FILE = "base.json"
@@ -32,7 +33,7 @@ def _mark(x: Tensor) -> int:
     return int(Fingerprint.of(x).value)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Base:
     """A model's weights as the run found them.
 
@@ -47,13 +48,25 @@ class Base:
     is_lasting: bool
     is_whole: bool = False
     sources: Mapping[str, str] = field(default_factory=dict)
+    _unchanged_when_packed: set[str] = field(default_factory=set, init=False)
+
+    def before_packing(self, model: nn.Module) -> None:
+        """Look at the floats for the last time."""
+        self._unchanged_when_packed = {
+            key for key, x in model.named_parameters(remove_duplicate=False) if self._is_unchanged(key, x)
+        }
+
+    def _is_unchanged(self, key: str, x: Tensor) -> bool:
+        if isinstance(x, PackedParameter):  # packing it again gives the same bytes, unless they were drawn
+            return key in self._unchanged_when_packed and not x.held.coding.codec.may_draw_random_bits
+        return key in self.marks and _mark(x) == self.marks[key][1]
 
     def record_for(self, model: nn.Module) -> Record | None:
         """That of the weights which `model` does not train, and which still are as they were found."""
         marks = {
             key: self.marks[key]
             for key, x in model.named_parameters(remove_duplicate=False)
-            if key in self.marks and (self.is_whole or not x.requires_grad) and _mark(x) == self.marks[key][1]
+            if (self.is_whole or not x.requires_grad) and self._is_unchanged(key, x)
         }
         # Each file in a chain leads to the one before it, so the latest will do.
         source = next((file for key, file in self.sources.items() if key in marks), None)
@@ -83,9 +96,9 @@ def without(state: Any, record: Record) -> Any:
 
 
 def filled(state: Any, record: Record, model: nn.Module) -> Any:
-    """A `state_dict` in which the model's own weights stand for those of `record`."""
+    """A `state_dict` in which the model's own weights stand for those of `record` that it lacks."""
     whole = copy.copy(state)
-    whole.update({key: x for key, x in model.state_dict().items() if key in record["marks"]})
+    whole.update({key: x for key, x in model.state_dict().items() if key in record["marks"] and key not in state})
     return whole
 
 

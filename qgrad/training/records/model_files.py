@@ -15,6 +15,7 @@ from qgrad.codecs.coding import Coding
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError, check_choice, within
 from qgrad.export.packed_files import decode_in_place, read_packed
+from qgrad.nn.layers.adapters import BASE, is_adapter
 from qgrad.nn.rules.parts import adapters_of
 from qgrad.training.records import torch_files
 from qgrad.training.records.base_weights import Base, Record, check_base, filled, marks_of, without
@@ -127,49 +128,55 @@ class ModelFile:
         """The keys of all that it holds or leaves out, but for ranges and histories."""
         return frozenset(key for key in (*self.state, *(self.base or {}).get("marks", ())) if not is_of_a_site(key))
 
-    def under_adapters(self, model: nn.Module) -> "ModelFile":
-        """A file of the model without its adapters, as one of `model`, whose adapters then stay as they are."""
-        adapters = adapters_of(model)
-        new = {f"{path}.{name}": x for path, module in model.named_modules() if module in adapters
-               for name, x in module.named_parameters(recurse=False)}  # fmt: skip
-        if not new or any(".base_layer." in key for key in self.weights):
+    def for_model(self, model: nn.Module) -> "ModelFile":
+        """With the weights that it leaves to another file, and under the names that they have in `model`."""
+        file = self._under_adapters(model)
+        if file.base is None or file.base["source"] is None:
+            return file
+        with within(f"{self.path} holds no copy of the weights that its run started from"):
+            source, left_out = ModelFile.read(Path(file.base["source"])).for_model(model), file.base["marks"]
+        own_notes, notes = (getattr(each.state, "_metadata", {}) for each in (file, source))
+        state: Any = OrderedDict({key: x for key, x in source.state.items() if key in left_out} | file.state)
+        # There the layers find which of those weights are coded already.
+        layers = {key.rpartition(".")[0] for key in left_out} & notes.keys()
+        state._metadata = {**own_notes, **{layer: notes[layer] | own_notes.get(layer, {}) for layer in layers}}
+        codings = {key: coding for key, coding in source.codings.items() if key in left_out}
+        return ModelFile(self.path, state, {**codings, **file.codings}, file.base)
+
+    def _under_adapters(self, model: nn.Module) -> "ModelFile":
+        """A file of the model without its adapters becomes one of `model`, whose adapters then stay as they are."""
+        adapters = {x for module in adapters_of(model) for x in module.parameters()}
+        if not adapters or any(f".{BASE}." in key for key in self.weights):
             return self
-        state: Any = OrderedDict(moved_under_adapters(self.state, model) | {key: x.detach() for key, x in new.items()})
-        if hasattr(self.state, "_metadata"):
-            state._metadata = moved_under_adapters(self.state._metadata, model)
+        new = {key: x.detach() for key, x in model.named_parameters() if x in adapters}
+        state: Any = OrderedDict(new | moved_under_adapters(self.state, model))
+        state._metadata = moved_under_adapters(getattr(self.state, "_metadata", {}), model)
         base = self.base and self.base | {"marks": moved_under_adapters(self.base["marks"], model)}
         return ModelFile(self.path, state, moved_under_adapters(self.codings, model), base)
 
     def load_weights(self, model: nn.Module) -> None:
-        """Load all but the ranges and histories into a float model."""
+        """Load all but the ranges and histories into a float model. Raises if what it leaves out has changed."""
         own, state = model.state_dict(), copy.copy(self.state)  # with torch's metadata
         for key in [key for key in state if is_of_a_site(key) and key not in own]:
             del state[key]
-        if self.base is not None:
-            self._load_base(model, self.base)
-            state = filled(state, self.base, model)
         try:
-            model.load_state_dict(state)
+            model.load_state_dict(state if self.base is None else filled(state, self.base, model))
         except RuntimeError as error:
             raise OtherModel(f"{self.path} is for another model. {str(error).splitlines()[1].strip()[:300]}") from None
-
-    def _load_base(self, model: nn.Module, record: Record) -> None:
-        if lacking := record["marks"].keys() - model.state_dict().keys():
-            raise OtherModel(f"{self.path} is for another model, which has {min(lacking)}.")
-        if record["source"] is not None:
-            with within(f"{self.path} holds no copy of the weights that its run started from"):
-                ModelFile.read(Path(record["source"])).under_adapters(model).load_weights(model)
-        check_base(record, marks_of(model), self.path)
+        if self.base is not None:
+            check_base(self.base, marks_of(model), self.path)
 
 
 def moved_under_adapters(named: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """What is named for a layer that peft has wrapped in `model`, under the name that the layer has there."""
-    wrapped = {path.removesuffix(".base_layer") for path, _ in model.named_modules() if path.endswith(".base_layer")}
+    wrapped = {path: module for path, module in model.named_modules() if is_adapter(module)}
 
     def moved(key: str) -> str:
-        layer = next((key[:at] for at, letter in enumerate(f"{key}.") if letter == "." and key[:at] in wrapped), None)
-        is_there = layer is None or key[len(layer) :].startswith((".base_layer", ".lora_"))
-        return key if layer is None or is_there else f"{layer}.base_layer{key[len(layer) :]}"
+        for at, letter in enumerate(f"{key}."):
+            if letter == "." and key[:at] in wrapped:
+                is_there = key[at + 1 :].partition(".")[0] in dict(wrapped[key[:at]].named_children())
+                return key if is_there else f"{key[:at]}.{BASE}{key[at:]}"
+        return key
 
     return {moved(key): value for key, value in named.items()}
 
