@@ -126,9 +126,7 @@ class Session:
         """As late as can be, since calibration needs the floats."""
         if self._is_quantized and not self._is_packed and self._parts.pack_frozen is not None:
             self._is_packed = True
-            if self._parts.base is not None:
-                self._parts.base.before_packing(self.model)
-                gc.collect()  # the stand-in on which the config was tried shares the floats, and is full of cycles
+            gc.collect()  # the stand-in on which the config was tried may share the floats, and is full of cycles
             self._parts.pack_frozen(self.model)
 
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:

@@ -11,6 +11,8 @@ from qgrad.config.resolve import build_choice, is_hf_lm
 from qgrad.errors import SettingError, within
 from qgrad.tasks import Data
 from qgrad.tasks.corpora.conversations import ModelText
+from qgrad.tasks.corpora.instructions import instructions
+from qgrad.tasks.datasets.language import text
 from qgrad.tasks.models.causal_lm import tokenizer_for
 from qgrad.tasks.models.hugging_face import tokenizer_of
 from qgrad.tasks.preprocessing import Characters, Tokens
@@ -24,7 +26,7 @@ def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -
     is_text = "tokenizer" in inspect.signature(constructor).parameters
     tokens = kept(trained_on, Tokens) or kept(trained_on, ModelText)
     has_none = not is_text or kept(trained_on, Characters) is not None
-    tokenizer = None if has_none else tokens.tokenizer if tokens else _tokenizer(config)
+    tokenizer = None if has_none else tokens.tokenizer if tokens else _tokenizer(config, constructor)
     data = build_choice(config, "data", tokenizer=tokenizer, trained_on=trained_on)
     if not isinstance(data, Data):
         raise SettingError(f"data: The constructor must return a qgrad.tasks.Data, not {type(data).__name__}.")
@@ -34,7 +36,7 @@ def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -
     return data
 
 
-def _tokenizer(config: Mapping[str, Any]) -> Any:
+def _tokenizer(config: Mapping[str, Any], constructor: object) -> Any:
     """That of `hf` or `hf_lm`, or the one that another model names in a setting `tokenizer`."""
     with within("model"):
         kind, settings = registry.kind_and_settings("model", config["model"])
@@ -42,7 +44,7 @@ def _tokenizer(config: Mapping[str, Any]) -> Any:
         settings = {name: parameter.default for name, parameter in known.items()} | settings
         if is_hf_lm(config):
             return tokenizer_for(settings, config["data"].get("context"))
-        if kind == "hf" and config["data"].get("kind") in ("text", "instructions"):
+        if kind == "hf" and constructor in (text, instructions):
             raise SettingError("hf takes labelled text. For a language model, use model=hf_lm.")
         if kind == "hf":
             return tokenizer_of(settings["name"], settings["revision"], settings["tokenizer"])

@@ -33,7 +33,7 @@ def _mark(x: Tensor) -> int:
     return int(Fingerprint.of(x).value)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Base:
     """A model's weights as the run found them.
 
@@ -48,25 +48,18 @@ class Base:
     is_lasting: bool
     is_whole: bool = False
     sources: Mapping[str, str] = field(default_factory=dict)
-    _unchanged_when_packed: set[str] = field(default_factory=set, init=False)
-
-    def before_packing(self, model: nn.Module) -> None:
-        """Look at the floats for the last time."""
-        self._unchanged_when_packed = {
-            key for key, x in model.named_parameters(remove_duplicate=False) if self._is_unchanged(key, x)
-        }
 
     def _is_unchanged(self, key: str, x: Tensor) -> bool:
         if isinstance(x, PackedParameter):  # packing it again gives the same bytes, unless they were drawn
-            return key in self._unchanged_when_packed and not x.held.coding.codec.may_draw_random_bits
-        return key in self.marks and _mark(x) == self.marks[key][1]
+            return x.held.origin == self.marks[key][1] and not x.held.coding.codec.may_draw_random_bits
+        return _mark(x) == self.marks[key][1]
 
     def record_for(self, model: nn.Module) -> Record | None:
         """That of the weights which `model` does not train, and which still are as they were found."""
         marks = {
             key: self.marks[key]
             for key, x in model.named_parameters(remove_duplicate=False)
-            if (self.is_whole or not x.requires_grad) and self._is_unchanged(key, x)
+            if key in self.marks and (self.is_whole or not x.requires_grad) and self._is_unchanged(key, x)
         }
         # Each file in a chain leads to the one before it, so the latest will do.
         source = next((file for key, file in self.sources.items() if key in marks), None)
