@@ -2,6 +2,7 @@ import json
 import math
 import pickle
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from qgrad import SettingError
 from qgrad.config.building.trial import trial_of
 from qgrad.tasks.models.causal_lm import hf_lm
 from qgrad.training.learner import Learner
+from qgrad.training.session import Session
 
 LORA = "model.lora.rank=2", "policy=linear_only", "quantizer.forward=nf4", "optimizer=adamw", "optimizer.lr=0.01"
 
@@ -205,7 +207,29 @@ def test_lora_resumes_to_the_bit_from_adapters_alone(cli, task, monkeypatch, mor
     assert cli("eval", str(alone.folder)).summary()["test/loss"] == alone.summary()["test/loss"]
 
 
-def test_a_lora_run_is_rebuilt_until_its_base_changes(cli, task, tmp_path, monkeypatch):
+def test_the_floats_of_a_packed_base_are_freed(cli, task, monkeypatch):
+    floats, sizes, quantize, step = [], [], Session.quantize, Learner.step
+
+    def note_floats(session):
+        matrices = (x for name, x in session.model.named_parameters() if "base_layer" in name)
+        floats.extend(weakref.ref(x.untyped_storage()) for x in matrices)
+        sizes.append(sum(storage().nbytes() for storage in floats))
+        quantize(session)
+
+    def note_bytes(learner, *args, **kwargs):
+        state = learner.phase.model.state_dict()
+        sizes.append(sum(x.nbytes for name, x in state.items() if "base_layer" in name))
+        sizes.append(sum(storage() is not None for storage in floats))
+        return step(learner, *args, **kwargs)
+
+    monkeypatch.setattr(Session, "quantize", note_floats)
+    monkeypatch.setattr(Learner, "step", note_bytes)
+    larger = "model.pretrained=false", "+model.config={hidden_size:256,intermediate_size:512,head_dim:128}"
+    assert cli(*task, *larger, *LORA, "policy.pack_frozen=true", "trainer.batch_size=4", steps=1).status == 0
+    assert len(floats) == 14 and sizes[1] <= 0.15 * sizes[0] and sizes[2] == 0
+
+
+def test_a_lora_run_is_rebuilt_until_its_base_changes(cli, task, tmp_path):
     run = cli(*task, *LORA)
     loaded = qgrad.load_run(run.folder)
     assert [site.path.endswith("base_layer") for site in qgrad.sites(loaded.model)] == [True] * 14
@@ -226,8 +250,9 @@ def test_a_lora_run_is_rebuilt_until_its_base_changes(cli, task, tmp_path, monke
 
 
 def test_lora_on_the_weights_of_another_run(cli, task):
-    full = cli(*task, "quantizer=none", "optimizer=adamw", "optimizer.lr=0.01")
-    assert len(stored(full.folder / "model.pt")) == 21
+    frozen = "+updates.groups.keys={match:'*.k_proj.*',frozen:true}"  # so that it leaves some of the base out too
+    full = cli(*task, "quantizer=none", "optimizer=adamw", "optimizer.lr=0.01", frozen)
+    assert len(stored(full.folder / "model.pt")) == 21 - 2
     start = f"method.checkpoint={full.folder}"
     untrained = cli("method=eval", *task, "model.lora.rank=2", "quantizer=none", start, steps=None)
     assert untrained.summary()["test/loss"] == full.summary()["test/loss"]
