@@ -20,6 +20,7 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "observer": (),
     "optimizer": ("params", "model"),
     "replacement": (),
+    "scale_rule": ("values",),
     "scheduler": ("optimizer", "steps", "steps_per_epoch"),
 }
 
@@ -69,8 +70,8 @@ def register_yielding(group: str, name: str) -> Callable[[Constructor], Construc
 
 
 def is_yielding(group: str, name: str) -> bool:
-    """Whether `group=name` is a built-in choice that gives way to a user's own."""
-    return _constructors.get(group, {}).get(name) in _yielding
+    """Whether `name` is a built-in choice that a user's own would replace."""
+    return _constructors[group].get(name) in _yielding
 
 
 def _origin(constructor: Callable[..., Any]) -> str:

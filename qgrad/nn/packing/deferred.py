@@ -72,7 +72,7 @@ def _through(views: tuple[_View, ...], x: Tensor) -> Tensor:
 class Deferred(Tensor):
     """Has the shape, strides and dtype of the meta tensor `like`, and the values of `source` seen through `views`."""
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]  # which is none
+    __torch_function__ = nn.Parameter.__torch_function__  # which is none
 
     like: Tensor
     source: Source
@@ -90,7 +90,9 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, x = kwargs or {}, args[0] if args else None
         if isinstance(x, Deferred):
-            if operation.is_view and operation.overloadpacket is not _aten.to:
+            if operation.overloadpacket is _aten.to:  # whole only in inference mode; it may be a view or a copy
+                return operation.decompose(*args, **kwargs)
+            if operation.is_view:
                 return x._viewed(_View(operation, args[1:], kwargs))
             if operation.overloadpacket in _READ_NO_VALUES:
                 return operation(x.like, *args[1:], **kwargs | {"device": kwargs.get("device") or x.device})
