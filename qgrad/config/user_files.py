@@ -24,7 +24,7 @@ from qgrad.errors import SettingError
 from qgrad.limits import DEEPEST_YAML, MOST_INCLUDED, check_yaml
 
 CONFIG_MODULE = "qgrad.conf"
-YIELDING_PRESETS = ("policy/linear_only",)
+YIELDING_PRESETS = ("policy/linear_only", "policy/bitnet_recipe", "policy/quartet2_recipe", "experiment/fp4_gpt_long")
 """The files in conf/ that are newer than some users' own of the same name."""
 
 
