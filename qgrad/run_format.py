@@ -57,7 +57,6 @@ ADDED_KEYS = (
     AddedKey("updates", "use_coded_buffers", False),
     *(AddedKey("*", "scale_from", "max", kind) for kind in ("fixed_point", "integer", "minifloat", "codebook")),
     AddedKey("*", "full_range", False, "integer"),
-    AddedKey("data", "name", None, kind="text"),
     AddedKey("data", "subset", None, kind="text"),
     AddedKey("data", "field", "text", kind="text"),
     AddedKey("data", "separator", "\n\n", kind="text"),

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -47,7 +47,7 @@ class Start:
     @property
     def sources(self) -> dict[str, str]:
         """The file that gives each weight again, if it is not the built model's own. The latest come first."""
-        record = self.file.base or {"source": None, "marks": {}}
+        record: dict[str, Any] = self.file.base or {"source": None, "marks": {}}
         own = dict.fromkeys(sorted(self.weights - record["marks"].keys()), str(self.file.path.absolute()))
         return own | (dict.fromkeys(record["marks"], record["source"]) if record["source"] else {})
 

@@ -128,7 +128,7 @@ def test_wikitext_by_the_usual_protocol(tmp_path, monkeypatch, bpe, form):
     if form == "datasets":
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
         monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    source = {"name" if form == "datasets" else "path": str(folder)}
+    source = {"path": str(folder), "subset": "default" if form == "datasets" else None}
     data = text(**source, context=8, tokenizer=bpe)
     for split, rows in zip((data.train, data.val, data.test), ROWS.values(), strict=True):
         assert tokens_in(split) == whole_windows(bpe("\n\n".join(rows)).input_ids)
@@ -137,6 +137,21 @@ def test_wikitext_by_the_usual_protocol(tmp_path, monkeypatch, bpe, form):
     if form != "raw":
         with pytest.raises(SettingError, match=r"'txet'\. .*Did you mean 'text'"):
             text(**source, field="txet", tokenizer=bpe)
+
+
+@pytest.mark.slow
+def test_which_names_go_to_datasets(monkeypatch, bpe):
+    asked = []
+
+    def unreachable(*names):
+        asked.append(names)
+        raise ConnectionError
+
+    monkeypatch.setattr("datasets.load_dataset", unreachable)
+    for settings in ({"path": "wikitext2"}, {"path": "owner/stories"}, {"path": "wikitext", "subset": "v1"}):
+        with pytest.raises(SettingError, match="was taken for a data set on Hugging Face"):
+            text(**settings, tokenizer=bpe)
+    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1"), ("owner/stories", None), ("wikitext", "v1")]
 
 
 def test_a_folder_is_its_files_in_order(tmp_path, bpe):
@@ -199,9 +214,9 @@ def test_an_interruption_and_a_damaged_file_leave_no_wrong_tokens(book, bpe, cac
 
 def test_bad_settings(book, bpe, monkeypatch):
     for settings, message in [
-        ({}, "Give one of data.path"),
-        ({"path": "nowhere.txt"}, "is not a file or a folder.*data.name"),
-        ({"path": book, "subset": "a"}, "subset has no meaning"),
+        ({"path": "nowhere.txt"}, "is not a file or a folder.*OWNER/NAME"),
+        ({"path": "nowhere/book.txt"}, "is not a file or a folder"),
+        ({"path": book, "subset": "a"}, "subset=a is for a data set"),
         ({"path": book, "context": 1000}, "tokens for training, validation and test, and each needs at least"),
     ]:
         with pytest.raises(SettingError, match=message):

@@ -31,7 +31,7 @@ class ModelText(Preprocessing):
 
     def prepare(self, raw: Any) -> Tensor:
         """Takes a text, several of as many tokens, or a list of messages. A prompt is made ready for its response."""
-        items = [raw] if isinstance(raw, str) else list(raw)
+        items: list[Any] = [raw] if isinstance(raw, str) else list(raw)
         if items and all(isinstance(item, Mapping) for item in items):
             if self.template == "plain" or self.tokenizer.chat_template is None:
                 raise SettingError("The model was not trained with a chat template, so it takes texts, not messages.")

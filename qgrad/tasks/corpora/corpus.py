@@ -1,6 +1,7 @@
 """A corpus as one text for each split, read a piece at a time from files or through `datasets`."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from qgrad.tasks.readers.json_records import read_records
 _SPLITS = {"train": "train", "valid": "val", "validation": "val", "val": "val", "dev": "val", "test": "test"}
 _SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", ".jsonl", ".ndjson", ".parquet")
 _WIKITEXT = re.compile(r"wiki\.(train|valid|test)\.(raw|tokens)(\.gz)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHORT_NAMES = {
     "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1"),
     "wikitext103": ("Salesforce/wikitext", "wikitext-103-raw-v1"),
@@ -47,14 +49,27 @@ class Text:
             yield from document
 
 
-def read_files(path: str, field: str, separator: str, encoding: str | None) -> dict[str, Text]:
-    """The splits of a file or a folder. Unless the files' names tell splits, all of it is `train`."""
+def read_corpus(path: str, subset: str | None, field: str, separator: str, encoding: str | None) -> dict[str, Text]:
+    """The splits of a file, a folder or a data set. Unless files' names tell splits, all of them are `train`."""
     root = Path(path).expanduser()
-    if not root.exists():
+    if root.is_file() and subset is not None:
+        raise SettingError(f"subset={subset} is for a data set, and path={path} is a file.")
+    if root.exists() and subset is None:
+        return _read_files(path, field, separator, encoding)
+    # A slip in a file's name is not to be looked up on the hub.
+    is_name = _HUB_NAME.fullmatch(path) and _suffix(root) not in _SUFFIXES and not root.parent.is_dir()
+    if not (is_name or path in _SHORT_NAMES or subset is not None):
         raise SettingError(
-            f"path={path} is not a file or a folder (looked for {root.absolute()}). For a data set on Hugging Face's "
-            "hub, use data.name."
+            f"path={path} is not a file or a folder (looked for {root.absolute()}). A data set on Hugging Face is "
+            f"named OWNER/NAME, or {' or '.join(_SHORT_NAMES)}."
         )
+    if encoding is not None:
+        raise SettingError(f"encoding={encoding} is for files, and path={path} is taken for a data set.")
+    return _read_dataset(path, subset, field, separator)
+
+
+def _read_files(path: str, field: str, separator: str, encoding: str | None) -> dict[str, Text]:
+    root = Path(path).expanduser()
 
     def text_of(place: str, files: Sequence[Path]) -> Text:
         def documents() -> Iterator[Document]:
@@ -162,13 +177,16 @@ def _rows(place: str, field: str, batches: Iterable[Mapping[str, list[Any]]]) ->
         yield [value]
 
 
-def read_dataset(name: str, subset: str | None, field: str, separator: str) -> dict[str, Text]:
+def _read_dataset(name: str, subset: str | None, field: str, separator: str) -> dict[str, Text]:
     """The splits of what `datasets.load_dataset` gives, which it keeps on disk."""
     datasets = text_extra("datasets")
     repository, usual = _SHORT_NAMES.get(name, (name, None))
-    way_out = f"Check data.name={name} and data.subset. Without a network, pass a folder of its files as data.path."
+    way_out = (
+        f"path={name} was taken for a data set on Hugging Face. Check it and data.subset. Without a network, pass a "
+        "folder of its files."
+    )
     with explaining(way_out, ValueError, datasets.exceptions.DatasetsError):
-        loaded = datasets.load_dataset(repository, subset or usual)
+        loaded = datasets.load_dataset(os.path.expanduser(repository), subset or usual)
 
     def text_of(place: str, rows: Any) -> Text:
         _check_field(place, field, rows.column_names)
@@ -187,5 +205,5 @@ def read_dataset(name: str, subset: str | None, field: str, separator: str) -> d
 
     found = {_SPLITS[key]: text_of(f"{name} ({key})", rows) for key, rows in loaded.items() if key in _SPLITS}
     if not found:
-        raise SettingError(f"name={name} has no split train, validation or test, but {', '.join(loaded)}.")
+        raise SettingError(f"path={name} has no split train, validation or test, but {', '.join(loaded)}.")
     return found

@@ -11,7 +11,7 @@ from torch.nn import functional
 from qgrad.errors import SettingError, check_choice, check_whole
 from qgrad.registry import register
 from qgrad.tasks.corpora.conversations import ModelText
-from qgrad.tasks.corpora.corpus import Text, is_plain_file, read_dataset, read_files
+from qgrad.tasks.corpora.corpus import Text, is_plain_file, read_corpus
 from qgrad.tasks.corpora.token_cache import TokenFile, cached_tokens
 from qgrad.tasks.data import BatchedSplit, Data, check_shares
 from qgrad.tasks.objectives import MASKED, LanguageModelling, TokenModelling
@@ -56,14 +56,13 @@ class _Windows(BatchedSplit):
 
 @register("data", "text")
 def text(
-    path: str | None = None,
+    path: str,
     context: int = 128,
     stride: int | None = None,
     val_share: float = _SHARE,
     test_share: float = _SHARE,
     encoding: str | None = None,
     trained_on: TrainedOn | None = None,
-    name: str | None = None,
     subset: str | None = None,
     field: str = _FIELD,
     separator: str = _SEPARATOR,
@@ -73,10 +72,10 @@ def text(
     """Predict each next token or character. Splits that the corpus lacks are the end of its training text.
 
     Args:
-        path: A file, or a folder of files.
+        path: A file, a folder of files, or the name of a data set on Hugging Face, such as wikitext2.
         context: The tokens of one example.
         stride: The tokens from one training example to the next; by default they do not overlap.
-        name, subset: In place of `path`, a data set for `datasets.load_dataset`; or wikitext2 or wikitext103.
+        subset: That of a data set. With it, `path` is always given to `datasets.load_dataset`.
         field: The column of the text, in a data set, Parquet or JSON Lines.
         separator: What is put between rows, and between files.
         split: none makes every split the whole text, for scoring a model.
@@ -86,21 +85,14 @@ def text(
     check_whole("stride", stride, 1)
     check_shares(val_share, test_share)
     check_choice("split", split, ("auto", "none"))
-    if (path is None) == (name is None):
-        raise SettingError("Give one of data.path, a file or a folder, and data.name, a data set on Hugging Face.")
-    if name is None and subset is not None:
-        raise SettingError("subset has no meaning without data.name.")
-    if name is not None and encoding is not None:
-        raise SettingError("encoding is for the files of data.path, and has no meaning with data.name.")
-    texts = read_dataset(name, subset, field, separator) if name else read_files(str(path), field, separator, encoding)
-    place, shares = name or str(path), {"val": val_share, "test": test_share}
-    _check_splits(place, texts, shares, split == "none")
+    texts, shares = read_corpus(path, subset, field, separator, encoding), {"val": val_share, "test": test_share}
+    _check_splits(path, texts, shares, split == "none")
 
     def spans(lengths: Mapping[str, int], unit: str, least: int) -> list[_Span]:
         found = _spans(lengths, shares) if split == "auto" else [(key, 0, lengths[key]) for key in lengths] * 3
         if min(sizes := [end - start for _, start, end in found]) < least:
             raise SettingError(
-                f"{place} gives {sizes[0]}, {sizes[1]} and {sizes[2]} {unit} for training, validation and test, and "
+                f"{path} gives {sizes[0]}, {sizes[1]} and {sizes[2]} {unit} for training, validation and test, and "
                 f"each needs {'more than' if least > context else 'at least'} context={context}. Shorten "
                 "data.context, or change data.val_share and data.test_share."
             )
@@ -115,7 +107,7 @@ def text(
             for (key, start, end), step in zip(parts, strides, strict=True)
         ]
         return _data(windows, len(tokenizer), TokenModelling(), ModelText(tokenizer))
-    if path is not None and is_plain_file(path) and (field, separator) == (_FIELD, _SEPARATOR):
+    if is_plain_file(path) and (field, separator) == (_FIELD, _SEPARATOR):
         contents = {"train": read_text(existing_file(path), encoding).strip("\n")}
     else:
         contents = {key: "".join(text.pieces()).strip("\n") for key, text in texts.items()}

@@ -14,7 +14,7 @@ from qgrad.training.records.model_files import FINAL, IN_FLOAT, PACKED, ModelNot
 from qgrad.training.schedule import last_change
 
 _PATH_KEYS = {
-    "data": ("path", "val_path", "test_path", "root", "name"),
+    "data": ("path", "val_path", "test_path", "root"),
     "model": ("name", "tokenizer"),
     "method": ("checkpoint",),
 }
