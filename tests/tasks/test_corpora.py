@@ -121,7 +121,8 @@ def test_wikitext_by_the_usual_protocol(tmp_path, monkeypatch, bpe, form):
             content = "".join(row or " \n" for row in rows)
             (folder / f"wiki.{split.removesuffix('ation')}.raw").write_text(content, encoding="utf-8")
         elif form == "jsonl":
-            (folder / f"{split}.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+            content = "".join(json.dumps({"text": row}) + "\n" for row in rows)
+            (folder / f"c4-{split}.00000.json.gz").write_bytes(gzip.compress(content.encode()))
         else:
             pyarrow.parquet.write_table(pyarrow.table({"text": rows}), folder / f"{split}-00000-of-00001.parquet")
     (folder / "README.md").write_text("About the data.")
@@ -216,6 +217,7 @@ def test_bad_settings(book, bpe, monkeypatch):
     for settings, message in [
         ({"path": "nowhere.txt"}, "is not a file or a folder.*OWNER/NAME"),
         ({"path": "nowhere/book.txt"}, "is not a file or a folder"),
+        ({"path": book, "field": "a"}, "field=a is for Parquet and JSON Lines"),
         ({"path": book, "subset": "a"}, "subset=a is for a data set"),
         ({"path": book, "context": 1000}, "tokens for training, validation and test, and each needs at least"),
     ]:

@@ -14,6 +14,7 @@ from qgrad.tasks.extras import text_extra
 from qgrad.tasks.readers.decoding import read_lines, read_pieces
 from qgrad.tasks.readers.json_records import read_records
 
+FIELD = "text"
 _SPLITS = {"train": "train", "valid": "val", "validation": "val", "val": "val", "dev": "val", "test": "test"}
 _SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", ".jsonl", ".ndjson", ".parquet")
 _WIKITEXT = re.compile(r"wiki\.(train|valid|test)\.(raw|tokens)(\.gz)?")
@@ -72,6 +73,9 @@ def _read_files(path: str, field: str, separator: str, encoding: str | None) -> 
     root = Path(path).expanduser()
 
     def text_of(place: str, files: Sequence[Path]) -> Text:
+        if field != FIELD and not {"json", "parquet"} & set(map(_kind, files)):
+            raise SettingError(f"field={field} is for Parquet and JSON Lines, and {place} is plain text.")
+
         def documents() -> Iterator[Document]:
             return (document for file in files for document in _documents(file, field, encoding))
 
@@ -91,7 +95,8 @@ def _files_by_split(root: Path) -> dict[str, list[Path]]:
     for file in sorted(root.rglob("*")):
         parts = file.relative_to(root).parts
         is_aside = any(part.startswith((".", "__")) for part in parts) or _is_about_the_data(file)
-        if file.is_file() and _suffix(file) in _SUFFIXES and not is_aside:
+        is_data = _suffix(file) in _SUFFIXES or file.name.endswith(".json.gz")  # as C4's; other .json are about it
+        if file.is_file() and is_data and not is_aside:
             found.setdefault(_split_of(parts), []).append(file)
     if not found:
         raise SettingError(f"path={root} has no file that ends in {', '.join(_SUFFIXES)}, gzipped or not.")
@@ -119,7 +124,7 @@ def _suffix(file: Path) -> str:
 
 
 def _kind(file: Path) -> str:
-    kinds = {".parquet": "parquet", ".jsonl": "json", ".ndjson": "json"}
+    kinds = {".parquet": "parquet", **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json")}
     return "wikitext" if _WIKITEXT.fullmatch(file.name) else kinds.get(_suffix(file), "text")
 
 

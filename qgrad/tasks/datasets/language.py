@@ -11,7 +11,7 @@ from torch.nn import functional
 from qgrad.errors import SettingError, check_choice, check_whole
 from qgrad.registry import register
 from qgrad.tasks.corpora.conversations import ModelText
-from qgrad.tasks.corpora.corpus import Text, is_plain_file, read_corpus
+from qgrad.tasks.corpora.corpus import FIELD, Text, is_plain_file, read_corpus
 from qgrad.tasks.corpora.token_cache import TokenFile, cached_tokens
 from qgrad.tasks.data import BatchedSplit, Data, check_shares
 from qgrad.tasks.objectives import MASKED, LanguageModelling, TokenModelling
@@ -19,7 +19,7 @@ from qgrad.tasks.preprocessing import Characters
 from qgrad.tasks.readers.decoding import existing_file, read_text
 from qgrad.tasks.trained_on import TrainedOn, kept
 
-_SHARE, _FIELD, _SEPARATOR = 0.05, "text", "\n\n"
+_SHARE, _SEPARATOR = 0.05, "\n\n"
 
 _Span = tuple[str, int, int]
 """One of the corpus's own splits, and a start and an end in it."""
@@ -64,7 +64,7 @@ def text(
     encoding: str | None = None,
     trained_on: TrainedOn | None = None,
     subset: str | None = None,
-    field: str = _FIELD,
+    field: str = FIELD,
     separator: str = _SEPARATOR,
     split: str = "auto",
     tokenizer: Any = None,
@@ -107,7 +107,7 @@ def text(
             for (key, start, end), step in zip(parts, strides, strict=True)
         ]
         return _data(windows, len(tokenizer), TokenModelling(), ModelText(tokenizer))
-    if is_plain_file(path) and (field, separator) == (_FIELD, _SEPARATOR):
+    if is_plain_file(path) and (field, separator) == (FIELD, _SEPARATOR):
         contents = {"train": read_text(existing_file(path), encoding).strip("\n")}
     else:
         contents = {key: "".join(text.pieces()).strip("\n") for key, text in texts.items()}
