@@ -1,5 +1,6 @@
 """The steps that a method is made of."""
 
+import gc
 import itertools
 import json
 import sys
@@ -128,6 +129,7 @@ class Session:
         """As late as can be, since calibration needs the floats."""
         if self._is_quantized and not self._is_packed and self._parts.pack_frozen is not None:
             self._is_packed = True
+            gc.collect()  # the stand-in on which the config was tried may share the floats, and is full of cycles
             self._parts.pack_frozen(self.model)
 
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
