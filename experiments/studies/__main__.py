@@ -1,24 +1,14 @@
 """Writes a study's results.csv and plot.png, and the table in its README.md, from the runs of its sweep."""
 
 import argparse
-import math
-import re
 import sys
 from pathlib import Path
 
 from experiments.studies.catalogue import STUDIES
 from experiments.studies.plots import CASE, Runs
+from experiments.studies.tables import cell, put_table
 from qgrad.analysis import aggregate, load_runs
 from qgrad.errors import SettingError
-
-_TABLE = re.compile(r"^\| case \|.*\n(\|.*\n)+", re.MULTILINE)
-
-
-def cell(key: str, mean: float, spread: float) -> str:
-    """Mean ± standard deviation; shares as percentages."""
-    factor, places, unit = (1, 4, "") if key.endswith("loss") else (1, 2, "") if "ratio" in key else (100, 2, "%")
-    shown = [f"{factor * value:.{places}f}" for value in (mean, spread) if not math.isnan(value)]
-    return " ± ".join(shown) + unit if shown else "-"
 
 
 def table(runs: Runs) -> str:
@@ -39,15 +29,14 @@ def write_results(name: str, source: str, folder: Path) -> str:
     if len(unfinished := frame[~frame["status"].isin(["finished", "diverged"])]):
         raise SettingError(f"{unfinished['location'].iloc[0]} has not ended. Run the sweep again to finish it.")
     runs = Runs(frame.reindex(columns=frame.columns.union(list(study.columns), sort=False)), study.columns)
-    text, figure, readme = table(runs), study.plot(runs), folder / "README.md"
+    text, figure = table(runs), study.plot(runs)
     folder.mkdir(parents=True, exist_ok=True)
     runs.frame[[CASE, "seed", "status", *study.columns]].to_csv(
         folder / "results.csv", index=False, float_format="%.6g"
     )
     figure.suptitle(study.title)
     figure.savefig(folder / "plot.png", dpi=110)
-    page = readme.read_text(encoding="utf-8") if readme.exists() else ""
-    readme.write_text(_TABLE.sub(lambda _: text, page, 1) if _TABLE.search(page) else page + text, encoding="utf-8")
+    put_table(text, folder / "README.md")
     return text
 
 

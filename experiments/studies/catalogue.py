@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from experiments.studies.plots import Runs, curves_and_scores, scores_by_bits
 
 _ACCURACY = {"val/accuracy": "val accuracy", "test/accuracy": "test accuracy"}
+_LOSSES = {"val/loss": "val loss", "test/loss": "test loss", "test/accuracy": "test accuracy"}
 _LOST = {"numerics/lost_updates": "updates lost"}
 
 
@@ -27,10 +28,8 @@ STUDIES = {
         "Weights without a float master", _ACCURACY | {"average/test/accuracy": "test, averaged weights"} | _LOST
     ),
     "low_bit_adam": Study("AdamW's moments in 8 and 4 bits", _ACCURACY | {"compression/ratio": "ratio"}),
-    "fp4_gpt": Study(
-        "Matmul recipes in a small GPT",
-        {"val/loss": "val loss", "test/loss": "test loss", "test/accuracy": "test accuracy"},
-    ),
+    "fp4_gpt": Study("Matmul recipes in a small GPT", _LOSSES),
+    "fp4_gpt_long": Study("4-bit recipes in a small GPT, over five times the steps", _LOSSES),
     "accumulators": Study("Narrow accumulators", _ACCURACY | {"test/loss": "test loss"}),
     "ptq_vs_qat": Study(
         "Integer weights and activations",

@@ -231,15 +231,14 @@ class _ThreeMatmuls(torch.autograd.Function):
         rows = as_coded = None
         if "input" in matmuls._from_forward:
             rows = coded_input.matrix.detach()
-        ctx.codes_again = (
-            isinstance(weight, Deferred) and matmuls.can_code_again
-        )  # a packed weight leaves no float copy
+        ctx.codes_again = isinstance(weight, Deferred) and matmuls.can_code_again  # packed, so keep no float copy
         if "weight" in matmuls._from_forward and not ctx.codes_again:
             as_coded = layout.as_weight(coded_weight.matrix, values)
         if not is_compiling():  # tell `compress_saved` an activation from a parameter
             rows = rows if rows is None else rows.requires_grad_(x.requires_grad)
-            for listener in parameter_listeners if as_coded is not None and is_parameter else ():
-                listener(as_coded)
+            if as_coded is not None and is_parameter:
+                for listener in parameter_listeners:
+                    listener(as_coded)
         if rows is not None and not isinstance(layout, Patches):  # they are the input itself, so keep only them
             ctx.save_for_backward(rows, weight, None, as_coded)
         else:

@@ -1,0 +1,1 @@
+"""The study of ways to round a pretrained model's weights."""
