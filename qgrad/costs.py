@@ -184,6 +184,8 @@ class _Counter(CallWatcher):
                     product.recoded[matmul, name] = _bits_of(site.forward_codec or site.backward_codec, like)
                 elif matmul in matmuls._hadamard_widths:  # rotated, it is no longer on any grid
                     product.recoded[matmul, name] = 8 * result.element_size()
+                elif matmul != "output" and name in matmuls._from_forward:
+                    product.recoded[matmul, name] = product.recoded["output", name]
 
     def _of(self, x: Any) -> _Known:
         return self.known.get(x, _Known()) if isinstance(x, Tensor) else _Known()

@@ -6,13 +6,19 @@ from pathlib import Path
 
 import pandas
 import pytest
+import torch
 import yaml
-from sample_data import overrides
+from sample_data import overrides, prose, write_llama
 
+import qgrad
+from experiments.fp4_gpt import gradients
 from experiments.planned_bits import __main__ as planned_bits
 from experiments.planned_bits.results import table_of
+from experiments.pretrained_weights import __main__ as pretrained_weights
+from experiments.pretrained_weights.results import table_of as table_of_losses
 from experiments.studies.__main__ import main
 from experiments.studies.catalogue import STUDIES
+from qgrad.tasks.models.gpt import gpt
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,7 +38,8 @@ def results(folder):
 @pytest.mark.parametrize("name", STUDIES)
 @pytest.mark.slow
 def test_a_few_steps_of_each_case(cli, tmp_path, name):
-    data = next(entry["override /data"] for entry in settings(name)["defaults"] if "override /data" in entry)
+    defaults = settings(name.removesuffix("_long"))["defaults"]
+    data = next(entry["override /data"] for entry in defaults if "override /data" in entry)
     small = [*overrides(data, tmp_path), "trainer.batch_size=12", *["data.limit=null"] * (data != "text")]
     sweep = cli("-m", f"experiment={name}", "seed=0", *small, steps=2)
     assert sweep.status == 0, sweep.err
@@ -86,3 +93,36 @@ def test_planned_bits_runs_through(tmp_path, monkeypatch):
 def test_the_table_of_planned_bits_is_that_of_its_results():
     folder = ROOT / "experiments/planned_bits"
     assert table_of(pandas.read_csv(folder / "results.csv")) in (folder / "README.md").read_text(encoding="utf-8")
+
+
+def test_bias_and_noise_are_told_apart():
+    """Only `weight_grad` errs here: its input is 10% too large, and its gradient is rounded at random."""
+    model = gpt((8,), 9, 9, layers=1, width=8, heads=2)
+    recipe = qgrad.Matmuls(output=("fp32", "fp32"), weight_grad=("int6:sr", lambda x: 1.1 * x))
+    qgrad.quantize_model(model, qgrad.Rule(part="block_matrices", matmuls=recipe)).eval()
+    found = gradients.measure(model, recipe, torch.randint(9, (2, 4, 8)).expand(30, -1, -1, -1))
+    assert found["noise"] > 0.01 and found["lasting gradient"] == pytest.approx(1)
+    assert [found["bias on a batch"], found["lasting bias"]] == pytest.approx([0.1, 0.1], rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["fp4_gpt", "fp4_gpt_long"])
+def test_the_table_of_gradients_is_that_of_its_results(name):
+    folder = ROOT / "experiments" / name
+    assert gradients.table_of(pandas.read_csv(folder / "gradients.csv")) in (folder / "README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_pretrained_weights_runs_through(tmp_path):
+    write_llama(tmp_path / "model")
+    (tmp_path / "text.txt").write_text(prose())
+    small = [f"model.name={tmp_path / 'model'}", f"data.path={tmp_path / 'text.txt'}", "data.context=8"]
+    small += ["data.val_share=0.1", "data.test_share=0.1", "trainer.max_steps=4"]
+    places = ["--runs", str(tmp_path / "runs"), "--out", str(tmp_path / "out")]
+    pretrained_weights.main([*small, *places, "--formats", "int3@8", "--seeds", "5"])
+    found = results(tmp_path / "out")
+    assert len({row["loss"] for row in found}) == len(found) == 7
+
+
+def test_the_table_of_pretrained_weights_is_that_of_its_results():
+    folder = ROOT / "experiments/pretrained_weights"
+    assert table_of_losses(pandas.read_csv(folder / "results.csv")) in (folder / "README.md").read_text("utf-8")

@@ -27,7 +27,7 @@ def test_the_nvfp4_preset_on_the_gpt(cli, tmp_path):
     assert found[2 : found.index("")] == expected
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp4", "quartet2", "bitnet"])
 def test_presets_differ_in_their_recipe_only(cli, name):
     own = rows(cli("sites", f"policy={name}_recipe"))
     assert own == rows(cli("sites", "policy=nvfp4_recipe", f"policy.default.matmuls={name}"))

@@ -48,7 +48,8 @@ def _tokenizer(config: Mapping[str, Any], constructor: object) -> Any:
             raise SettingError("hf takes labelled text. For a language model, use model=hf_lm.")
         if kind == "hf":
             return tokenizer_of(settings["name"], settings["revision"], settings["tokenizer"])
-        return tokenizer_of(settings["tokenizer"]) if isinstance(settings.get("tokenizer"), str) else None
+        is_named = isinstance(settings.get("tokenizer"), str) and constructor is not text  # which gives it characters
+        return tokenizer_of(settings["tokenizer"]) if is_named else None
 
 
 def build_model(config: Mapping[str, Any], data: Data | TrainedOn) -> nn.Module:

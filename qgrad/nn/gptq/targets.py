@@ -95,6 +95,7 @@ class Target:
         groups = groups_in(weight.shape, grouping := self.codec.grouping_of(weight.shape, axis))
         if groups is None or grouping is None:
             return None, None
+        scales: Any
         if (source := self.site.observer) is not None and (ends := source.range_for(weight)) is not None:
             scales = dispatch.find_scales(weight, self.codec.element(weight.dtype), grouping, ends)
         else:
@@ -141,7 +142,7 @@ def _check(path: str, site: Quantizer) -> None:
             f"'{path}' is in {codec}. GPTQ rounds one weight at a time, so it needs an element format: integers, fixed "
             "point, a minifloat, a codebook, sign or ternary."
         )
-    if codec.may_draw_random_bits:
+    if codec.element().draws_random_bits:
         raise SettingError(
             f"'{path}' is in {codec}, which rounds at random. For GPTQ, use {codec.rounding_to_nearest()}."
         )

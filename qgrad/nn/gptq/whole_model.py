@@ -68,8 +68,9 @@ def gptq(
                     damped[target.path] = taken
     if damped:
         warnings.warn(
-            f"The Hessians of {listed(list(damped))} are singular, so they were damped by up to {max(damped.values()):g}"
-            f" in place of {damping:g}. More calibration data helps: a layer needs more examples than it has inputs.",
+            f"The Hessians of {listed(list(damped))} are singular, so they were damped by up to "
+            f"{max(damped.values()):g} in place of {damping:g}. More calibration data helps: a layer needs more "
+            "examples than it has inputs.",
             stacklevel=2,
         )
     if left:
@@ -94,7 +95,7 @@ def _calibrating(model: nn.Module) -> Iterator[None]:
     """In eval mode, unmeasured, and without Hugging Face's cache of keys and values."""
     modes = {module: module.training for module in model.modules()}
     found = (vars(module).get("config") for module in modes)
-    configs = {id(config): config for config in found if getattr(config, "use_cache", None) is True}
+    configs: dict[int, Any] = {id(config): config for config in found if getattr(config, "use_cache", None) is True}
     try:
         for config in configs.values():
             config.use_cache = False

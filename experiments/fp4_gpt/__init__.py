@@ -1,0 +1,1 @@
+"""The study of matmul recipes in a small GPT."""
