@@ -29,16 +29,20 @@ class AddedKey:
         name: Its name there.
         default: What such a run is taken to have. For a whole new section, a mapping.
         kind: Only where the section has this `kind`, as one model, optimizer or codec has.
+        beside: Only where the section has this other key.
     """
 
     section: str
     name: str
     default: Any
     kind: str | None = None
+    beside: str | None = None
 
     def belongs_in(self, path: str, node: Mapping[str, Any]) -> bool:
         """Whether `node`, the mapping at `path`, is a place for this key."""
-        return self.kind in (None, node.get("kind")) and fnmatchcase(path, self.section)
+        return (
+            self.kind in (None, node.get("kind")) and self.beside in (None, *node) and fnmatchcase(path, self.section)
+        )
 
 
 # Every key that a released choice has gained. tests/released fails until a new one is listed.
@@ -56,6 +60,7 @@ ADDED_KEYS = (
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
     *(AddedKey("*", "scale_from", "max", kind) for kind in ("fixed_point", "integer", "minifloat", "codebook")),
+    *(AddedKey("vars.cases", name, name, beside="nvfp4_nearest") for name in ("nvfp4_unbiased", "quartet2")),
     AddedKey("*", "full_range", False, "integer"),
     AddedKey("data", "subset", None, kind="text"),
     AddedKey("data", "field", "text", kind="text"),

@@ -155,6 +155,11 @@ class Codec:
         return False
 
     @property
+    def has_element_format(self) -> bool:
+        """Whether it is one of qgrad's formats that round each value alone once the scales are known, as GPTQ needs."""
+        return False
+
+    @property
     def can_hold_sums(self) -> bool:
         """Whether it is one of qgrad's formats that the narrow accumulator runs in."""
         return False

@@ -226,7 +226,8 @@ def _check_fit(path: object, model: nn.Module, shapes: Shapes) -> None:
         for name, module in model.named_modules()
         if isinstance(module, SiteFamily) or (isinstance(module, Quantizer) and _takes_a_range(module))
     )
-    fixed = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, FixedScales))
+    sites = ((name, module) for name, module in model.named_modules() if isinstance(module, Quantizer))
+    fixed = tuple(f"{name}." for name, site in sites if site.has_fixed_scales)
     problems = [f"it lacks {name}" for name in current if name not in shapes and not name.startswith(fixed)]
     for name, shape in shapes.items():
         if name.startswith(observers):  # these take their shapes from the file

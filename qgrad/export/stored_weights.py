@@ -21,7 +21,7 @@ from qgrad.nn.packing.storage import Storage
 from qgrad.nn.products.matmuls import MATMULS
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
-from qgrad.nn.quantizers.ranges import FixedScales, histories_of
+from qgrad.nn.quantizers.ranges import histories_of
 from qgrad.nn.rules.selection import layers_of
 from qgrad.optim.quantize import QuantizedOptimizer
 
@@ -129,14 +129,14 @@ def unique_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, aliases
 
 
-def fixed_scales(model: nn.Module, stored: Collection[Tensor]) -> dict[str, FixedScales]:
+def fixed_scales(model: nn.Module, stored: Collection[Tensor]) -> dict[str, Any]:
     """By the name of each `stored` parameter, its fixed scales if it has any. Its packed bytes hold them anyway."""
     return {
         f"{path}.{name}".lstrip("."): site.observer
         for path, layer in model.named_modules()
         if isinstance(layer, QuantizedLayer)
         for name, site in layer.quantizers.items()
-        if isinstance(site, Quantizer) and isinstance(site.observer, FixedScales) and layer._parameters[name] in stored
+        if isinstance(site, Quantizer) and site.has_fixed_scales and layer._parameters[name] in stored
     }
 
 

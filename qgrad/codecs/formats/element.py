@@ -133,6 +133,10 @@ class KernelCodec(Codec):
         return packed.data
 
     @property
+    def has_element_format(self) -> bool:
+        return is_as_built(self)
+
+    @property
     def has_kernel_layout(self) -> bool:
         """Whether those are its own."""
         return type(self).in_kernel_layout is KernelCodec.in_kernel_layout

@@ -7,7 +7,6 @@ from torch import nn
 from qgrad.nn.layers.packed_parameters import listed
 from qgrad.nn.products.operands import MatmulSite, OperandSite
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
-from qgrad.nn.quantizers.ranges import History
 
 
 def says_it_is_causal(model: nn.Module) -> bool:
@@ -47,8 +46,4 @@ def _spans_positions(site: Quantizer) -> bool:
         is_along_positions = codec.grouping is not None and site.axis in (1, -2)
         spans = codec.shares_statistics or (codec.grouping == "channel") != is_along_positions
         spans = spans and not isinstance(site, MatmulSite)
-    if source is None:
-        return spans
-    if isinstance(source, History):  # which in training has earlier steps to go by, from the second on
-        return spans and not source.training and not source.maxima.any()
-    return spans and source.training and not (source.is_frozen or source.is_learned)
+    return spans and (source is None or source.follows_the_tensor)

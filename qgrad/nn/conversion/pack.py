@@ -26,7 +26,6 @@ from qgrad.nn.layers.packed_parameters import (
 )
 from qgrad.nn.packing.packed_weight import PackedParameter, is_packed
 from qgrad.nn.products.matmuls import MATMULS
-from qgrad.nn.quantizers.ranges import FixedScales
 from qgrad.nn.rules.plan import Plan
 from qgrad.nn.rules.selection import layers_of
 
@@ -93,7 +92,7 @@ def pack_weights(model: Model) -> Model:
         stand_in = PackedParameter(held)
         for reader in readers:
             reader.layer._hold(reader.name, stand_in)
-            if isinstance(reader.site.observer, FixedScales):  # the bytes have them now
+            if reader.site.has_fixed_scales:  # the bytes have them now
                 reader.site.observer = None
     warn_of_other_values(inexact)
     for codec in sorted(unpackable):

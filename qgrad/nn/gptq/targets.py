@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgrad.codecs.formats.element import KernelCodec, is_as_built
+from qgrad.codecs.formats.element import KernelCodec
 from qgrad.common.torch_private import padding_of
 from qgrad.errors import SettingError
 from qgrad.kernels import dispatch
@@ -134,10 +134,10 @@ def find_targets(model: nn.Module) -> tuple[list[Target], dict[str, list[str]]]:
 
 
 def _check(path: str, site: Quantizer) -> None:
-    codec = site.forward_codec
+    codec: Any = site.forward_codec
     if site.packed is not None:
         site.packed.refuse("GPTQ cannot round it")
-    if not isinstance(codec, KernelCodec) or not is_as_built(codec):
+    if not codec.has_element_format:
         raise SettingError(
             f"'{path}' is in {codec}. GPTQ rounds one weight at a time, so it needs an element format: integers, fixed "
             "point, a minifloat, a codebook, sign or ternary."

@@ -150,6 +150,11 @@ class Quantizer(KeepsFrozenWeight):
         return bool(self._modules) and any(module is not None for module in self._modules.values())
 
     @property
+    def has_fixed_scales(self) -> bool:
+        """Whether it keeps the scales that its parameter was rounded under."""
+        return self.observer is not None and self.observer.belongs_to_the_weights
+
+    @property
     def can_be_calibrated(self) -> bool:
         """Whether `calibrate` gives it an observer if it has none."""
         codec = self.forward_codec
@@ -362,7 +367,7 @@ class Quantizer(KeepsFrozenWeight):
         if "scales" in saved:
             self.observer = FixedScales.from_saved(saved, codec, prefix).to(device)
             return
-        if isinstance(self.observer, FixedScales) and self.packed is None:  # they were for the weights that are going
+        if self.has_fixed_scales and self.packed is None:  # they were for the weights that are going
             self.observer = None
         if not saved or codec is None or not codec.takes_a_range:
             return

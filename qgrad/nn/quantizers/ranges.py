@@ -23,6 +23,9 @@ class RangeSource(nn.Module):
     is_learned = False
     """Whether it has parameters, which an optimizer must hold."""
 
+    belongs_to_the_weights = False
+    """Whether it holds just the scales of the weights as they are, which their packed bytes hold too."""
+
     _blank = 0.0
     """What its tensors hold until it has seen something."""
 
@@ -64,6 +67,11 @@ class RangeSource(nn.Module):
     def is_frozen(self) -> bool:
         """Whether its buffers stay as they are."""
         return False
+
+    @property
+    def follows_the_tensor(self) -> bool:
+        """Whether a tensor has a say in the range that it is coded in."""
+        return self.training and not (self.is_frozen or self.is_learned)
 
     def load(self, saved: dict[str, Tensor], device: torch.device | None) -> None:
         """Take over its saved state."""
@@ -135,6 +143,10 @@ class History(RangeSource):
         self.latest.masked_fill_(self.ended, 0)
         self.ended.fill_(torch.is_grad_enabled() and not has_backward)  # a frozen layer's step is its forward pass
 
+    @property
+    def follows_the_tensor(self) -> bool:
+        return not self.training and not self.maxima.any()  # training has earlier steps, from the second on
+
     def end_step(self) -> None:
         if self.training:
             self.ended.fill_(True)
@@ -160,6 +172,7 @@ class FixedScales(RangeSource):
 
     scales: Tensor
     codec: Tensor
+    belongs_to_the_weights = True
 
     def __init__(self, codec: Codec, scales: Tensor) -> None:
         super().__init__()
