@@ -76,7 +76,7 @@ def _examine(device: torch.device, say: Callable[[str], object]) -> bool:
 
 def run_every_operation(x: Tensor) -> None:
     """Call each of the back ends' operations on a small matrix."""
-    for each in map(codec, (*CODECS, "smaq:clip")):
+    for each in map(codec, (*CODECS, "smaq:clip", "nvfp4:four6:sr", "nvfp4:eden")):
         coded, clipped = each.round_and_find_clipped(x, 0)
         each(x, 0)
         each.size_bits(x)

@@ -25,6 +25,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 QUICK_RUNS = ("tests/test_cli.py", "tests/released/")
+EVERY_CODEC_FILES = (
+    "tests/codecs/test_properties.py",
+    "tests/kernels/test_portable.py",
+    "tests/kernels/test_operators.py",
+)
 SLOW_FILES = ("tests/nn/test_real_models.py", "tests/analysis/test_wandb_runs.py")
 
 
@@ -33,7 +38,8 @@ def pytest_collection_modifyitems(items):
     """A test that runs the trainer is an integration test. The quick ones keep the command line's and the release's."""
     for item in items:
         runs_the_trainer = "cli" in item.fixturenames and not item.nodeid.startswith(QUICK_RUNS)
-        if runs_the_trainer or item.nodeid.startswith(SLOW_FILES):
+        searches = ":mse" in item.name and item.nodeid.startswith(EVERY_CODEC_FILES)  # 28 portable round trips each
+        if runs_the_trainer or searches or item.nodeid.startswith(SLOW_FILES):
             item.add_marker(pytest.mark.slow)
 
 

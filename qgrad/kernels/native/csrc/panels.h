@@ -48,20 +48,28 @@ class Panels {
         are_in_a_row_(dtype_ == FLOAT32 && groups_.inner == 1 && length == groups_.block && groups_.length % length == 0 &&
                       length % (spans > 1 ? SUM_SPAN : LANES) == 0) {}
 
-  INLINE void gather(int64_t first, int lanes, Floats* panel) const {
+  // Each row passes through `prepare`.
+  template <class Prepare> INLINE void gather(int64_t first, int lanes, Floats* panel, Prepare prepare) const {
     int filled = 0;
     if (are_in_a_row_ && lanes == LANES) {
       filled = int(smaller<int64_t>(length, SUM_SPAN));
       const float* values = (const float*)source_ + first * filled;
-      for (int row = 0; row < filled; row += LANES) load_turned(values + row, filled, panel + row);
+      for (int row = 0; row < filled; row += LANES) {
+        for (int at = 0; at < LANES * LANES; at += 16) __builtin_prefetch((const void*)(uintptr_t(values) + 4 * (TILE + row * LANES + at)));
+        Floats turned[LANES];
+        load_turned(values + row, filled, turned);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; ++i) panel[row + i] = prepare(turned[i]);
+      }
     } else if (dtype_ == FLOAT32 && spans == 1 && lanes == LANES && first % groups_.inner + LANES <= groups_.inner) {
       const Run run = run_of(first);
       const float* values = (const float*)source_ + run.start;
-      for (; filled < run.count; ++filled, values += groups_.inner) panel[filled] = load(values);
+      for (; filled < run.count; ++filled, values += groups_.inner) panel[filled] = prepare(load(values));
     } else {
-      return gather_each(first, lanes, panel);
+      gather_each(first, lanes, panel);
+      for (; filled < rows; ++filled) panel[filled] = prepare(panel[filled]);
     }
-    for (; filled < rows; ++filled) panel[filled] = splat(NOT_A_NUMBER);
+    for (; filled < rows; ++filled) panel[filled] = prepare(splat(NOT_A_NUMBER));
   }
 
  private:

@@ -9,8 +9,7 @@ namespace {
 
 // Rounds magnitudes to nearest: the last bit of a large enough addend is worth one step.
 struct NearestFloat {
-  Floats lowest, high;
-  Words raise;
+  Ints lowest, high, raise;  // magnitudes are ordered as their bits are, and integers leave the multipliers free
 
   static bool fits(const Job& job) {
     const Element& element = job.element;
@@ -19,27 +18,41 @@ struct NearestFloat {
   }
 
   explicit NearestFloat(const Element& element)
-      : lowest(splat(power_of_two(element.min_exponent))), high(splat(element.high)), raise(Words{} + (uint32_t(23 - element.frac_bits) << 23)) {}
+      : lowest((Ints)splat(power_of_two(element.min_exponent))), high((Ints)splat(element.high)), raise(Ints{} + ((23 - element.frac_bits) << 23)) {}
 
   INLINE Floats operator()(Floats size) const {
-    size = at_most(size, high);
-    const Floats addend = (Floats)((Words)at_least((Floats)((Words)size & EXPONENT_BITS), lowest) + raise);
-    return (size + addend) - addend;
+    const Ints held = (Ints)size < high ? (Ints)size : high, binade = held & int32_t(EXPONENT_BITS);
+    const Floats addend = (Floats)((binade > lowest ? binade : lowest) + raise);
+    return ((Floats)held + addend) - addend;
   }
 };
 
 INLINE Floats finite_size(Floats x) { return (Floats)((Words)magnitude(x) & (Words)(magnitude(x) < INF)); }
 
-// Calls body(first, lanes, panel) for all items.
-template <class Body> INLINE void each_panel(const Job& job, const Panels& panels, Body body) {
-  each_share(job, ceil_div(panels.items, LANES), [&](int64_t begin, int64_t end) {
+constexpr int AHEAD = 8;
+
+// Calls body(slot, first, lanes, room for a panel) for all items. Before each AHEAD panels, foresee(slots, first)
+// fills a slot for each: their divisions then overlap, where one panel's would keep its rows waiting.
+template <class Slot, class Foresee, class Body> INLINE void each_panel(const Job& job, const Panels& panels, Foresee foresee, Body body) {
+  each_share(job, ceil_div(panels.items, AHEAD * LANES), [&](int64_t begin, int64_t end) {
     Floats panel[SUM_SPAN];
-    for (int64_t first = begin * LANES; first < end * LANES && first < panels.items; first += LANES) {
-      const int lanes = int(smaller<int64_t>(LANES, panels.items - first));
-      panels.gather(first, lanes, panel);
-      body(first, lanes, panel);
+    Slot slots[AHEAD];
+    for (int64_t first = begin * AHEAD * LANES; first < end * AHEAD * LANES && first < panels.items;) {
+      foresee(slots, first);
+      for (int at = 0; at < AHEAD && first < panels.items; ++at, first += LANES) {
+        const int lanes = int(smaller<int64_t>(LANES, panels.items - first));
+        body(slots[at], first, lanes, panel);
+      }
     }
   });
+}
+
+// The entry of each item's group, from the item `first` on. Zeros fill up the lanes.
+INLINE Floats of_items(const float* per_group, const Panels& panels, int64_t first) {
+  if (panels.spans == 1 && first + LANES <= panels.items) return load(per_group + first);
+  Floats entries = {};
+  for (int lane = 0; lane < LANES && first + lane < panels.items; ++lane) entries[lane] = per_group[(first + lane) / panels.spans];
+  return entries;
 }
 
 void round_panel(const Job& job, Floats* panel, int rows) {
@@ -57,38 +70,60 @@ struct Trial {
   Floats up, down, zero;
 };
 
+struct Trials {
+  Floats over, under, binade;
+  Trial scales[MOST_TRIALS];
+
+  INLINE Floats unit() const { return (Floats)(0x7f000000u - (Words)binade); }
+};
+
+// In short loops, so that the processor has several panels in flight.
+INLINE void derive_trials(const ScaleRules rules, const float* factors, int count, Trials* slots) {
+  for (int at = 0; at < count; ++at) {
+    const Floats trial = splat(factors[at]);
+    Words codes[AHEAD];
+#pragma GCC unroll 1
+    for (int i = 0; i < AHEAD; ++i) codes[i] = rules.code_of(times(slots[i].over, trial), times(slots[i].under, trial));
+#pragma GCC unroll 1
+    for (int i = 0; i < AHEAD; ++i) {
+      const Floats zero = rules.rule == AFFINE ? rules.zero_point_of(codes[i], times(slots[i].under, trial)) : Floats{};
+      slots[i].scales[at] = {rules.up_of(codes[i]) * slots[i].binade, rules.down_of(codes[i]) * slots[i].unit(), zero};
+    }
+  }
+}
+
+__attribute__((noinline)) void foresee_trials(const Job& job, ScaleRules rules, const Panels& panels, const float* most, const float* below, int64_t first, Trials* slots) {
+  for (int i = 0; i < AHEAD; ++i, first += LANES) {
+    const Floats over = of_items(most, panels, first), under = rules.rule == AFFINE ? of_items(below, panels, first) : Floats{};
+    slots[i].over = over, slots[i].under = under;
+    slots[i].binade = clamp((Floats)((Words)at_least(over, under) & EXPONENT_BITS), splat(0x1p-126f), splat(0x1p126f));
+  }
+  if (rules.rule != TWO_LEVEL || rules.rounds_up) return derive_trials(rules, job.trials, job.element.trial_count, slots);
+  rules.rule = TWO_LEVEL, rules.rounds_up = false;  // as constants, for a copy without branches
+  derive_trials(rules, job.trials, job.element.trial_count, slots);
+}
+
 // `prepare(x, unit)` gives the rows that `error_of(rows, trial)` takes.
 template <class Prepare, class Error>
 INLINE void search_with(const Job& job, const ScaleRules rules, const Panels& panels, float* most, float* below, Prepare prepare, Error error_of) {
-  const int trials = job.element.trial_count, rows = panels.rows;
+  const int trials = job.element.trial_count;
   const int64_t spans = panels.spans;
   const bool is_affine = rules.rule == AFFINE;
   float* const partial = job.scratch + 3 * job.groups.count;
-  each_panel(job, panels, [&](int64_t first, int lanes, Floats* panel) INLINE_LAMBDA {
-    Floats over = {}, under = {}, least = {}, best = {};
-    if (spans == 1) over = load(most + first, lanes), under = is_affine ? load(below + first, lanes) : under;
-    for (int lane = 0; spans > 1 && lane < lanes; ++lane)
-      over[lane] = most[(first + lane) / spans], under[lane] = is_affine ? below[(first + lane) / spans] : 0;
-    const Floats binade = clamp((Floats)((Words)at_least(over, under) & EXPONENT_BITS), splat(0x1p-126f), splat(0x1p126f));
-    const Floats unit = (Floats)(0x7f000000u - (Words)binade);
-    Trial scales[MOST_TRIALS];
-    for (int at = 0; at < trials; ++at) {  // their divisions overlap with the work on the rows
-      const Floats trial = splat(job.trials[at]), own_under = times(under, trial);
-      const Words code = rules.code_of(times(over, trial), own_under);
-      scales[at] = {rules.up_of(code) * binade, rules.down_of(code) * unit, is_affine ? rules.zero_point_of(code, own_under) : Floats{}};
-    }
-    for (int row = 0; row < rows; row += LEAST_ROWS)
-#pragma GCC unroll 16
-      for (int i = 0; i < LEAST_ROWS; ++i) panel[row + i] = prepare(panel[row + i], unit);
+  const float* const factors = job.trials;
+  auto foresee = [&](Trials* slots, int64_t first) INLINE_LAMBDA { foresee_trials(job, rules, panels, most, below, first, slots); };
+  each_panel<Trials>(job, panels, foresee, [=, items = panels.items](const Trials& own, int64_t first, int lanes, Floats* panel) INLINE_LAMBDA {
+    panels.gather(first, lanes, panel, [=, unit = own.unit()](Floats x) INLINE_LAMBDA { return prepare(x, unit); });
+    Floats least = {}, best = {};
     for (int at = 0; at < trials; ++at) {
-      const Floats error = error_of(panel, scales[at]);
-      if (spans > 1) store(partial + at * panels.items + first, error, lanes);
+      const Floats error = error_of(panel, own.scales[at]);
+      if (spans > 1) store(partial + at * items + first, error, lanes);
       const Ints is_better = at ? error < least : ~Ints{};
-      least = is_better ? error : least, best = is_better ? splat(job.trials[at]) : best;
+      least = is_better ? error : least, best = is_better ? splat(factors[at]) : best;
     }
     if (spans > 1) return;
-    store(most + first, times(over, best), lanes);
-    if (is_affine) store(below + first, times(under, best), lanes);
+    store(most + first, times(own.over, best), lanes);
+    if (is_affine) store(below + first, times(own.under, best), lanes);
   });
   for (int64_t group = 0; spans > 1 && group < job.groups.count; ++group) {
     float least = 0, best = 0;
@@ -195,11 +230,13 @@ const float* eden_ratios(const Job& job, const void* source, const float* up, co
   const Panels panels(job, source);
   const NearestFloat round(job.element);
   float *const norms = job.scratch + 3 * job.groups.count, *const overlaps = norms + job.groups.count;
-  each_panel(job, panels, [&, rows = panels.rows](int64_t first, int lanes, const Floats* panel) INLINE_LAMBDA {
-    const Floats own_up = load(up + first, lanes), e4m3 = e4m3_value((Words)load(codes + first, lanes));
+  auto foresee = [&](Floats* e4m3s, int64_t first) INLINE_LAMBDA {
+    for (int i = 0; i < AHEAD; ++i) e4m3s[i] = e4m3_value((Words)of_items(codes, panels, first + i * LANES));
+  };
+  each_panel<Floats>(job, panels, foresee, [=, rows = panels.rows](Floats e4m3, int64_t first, int lanes, Floats* panel) INLINE_LAMBDA {
+    panels.gather(first, lanes, panel, [own_up = load(up + first, lanes)](Floats x) INLINE_LAMBDA { return finite_size(x) * own_up; });
     const Products sums = sum_rows(rows, [=](int row) INLINE_LAMBDA {
-      const Floats scaled = finite_size(panel[row]) * own_up;
-      return Products{scaled * scaled, scaled * round(scaled)};
+      return Products{panel[row] * panel[row], panel[row] * round(panel[row])};
     });
     const Floats divisor = at_least(e4m3, splat(0x1p-9f));
     store(norms + first, sums.norm * divisor * divisor, lanes);

@@ -23,7 +23,12 @@ class Scales {
   // `reach_tile`, so that the tensor is read once.
   void derive(const void* source, uint8_t* packed) {
     packed_ = packed;
-    by_tile_ = shift_ && rule_ != TWO_LEVEL && !job_.given && !job_.scales && !job_.element.trial_count;
+    const bool searches = job_.element.trial_count;
+    by_tile_ = shift_ && !job_.given && !job_.scales && (searches ? job_.groups.block <= SUM_SPAN : rule_ != TWO_LEVEL);
+    if (by_tile_ && rule_ == TWO_LEVEL) {
+      measure<EITHER>(job_, source, up_);
+      derive_tensor_scale();
+    }
     if (!rule_ || by_tile_) return;
     derive_all(source, packed);
     if (job_.element.scale_rounding == EDEN && !job_.scales) correct(source);
@@ -76,10 +81,16 @@ class Scales {
     if (rule_ == AFFINE) {
       measure_blocks<POSITIVE>(source, count, shift_, up_ + first);
       measure_blocks<NEGATIVE>(source, count, shift_, zero_ + first);
-    } else {
+    } else if (rule_ != TWO_LEVEL) {
       measure_blocks<EITHER>(source, count, shift_, up_ + first);
     }
-    from_maxima(first, int(ceil_div(count, 1 << shift_)));
+    const int blocks = int(ceil_div(count, 1 << shift_));
+    if (job_.element.trial_count) {
+      Job tile = job_;
+      tile.count = count, tile.threads = 1, tile.layout = {}, tile.groups = {1, count, 1, job_.groups.block, blocks};
+      search_ranges(tile, rules_, source, up_ + first, zero_ + first);
+    }
+    from_maxima(first, blocks);
   }
 
   // `scaling_flow` needs every vector to lie within one group, and at most one adjustment.
