@@ -1,6 +1,7 @@
 """Maps a group and a name to a constructor. Configs are derived from the constructors' signatures."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -103,6 +104,13 @@ def kind_and_settings(group: str, spec: Any) -> tuple[str, dict[str, Any]]:
     return spec["kind"], {name: value for name, value in spec.items() if name != "kind"}
 
 
+def supplied_to(group: str, constructor: Callable[..., Any]) -> tuple[str, ...]:
+    """Those of `SUPPLIED`. An optimizer's `model` is a setting like any other, unless it is annotated as a module."""
+    model = inspect.signature(constructor).parameters.get("model") if group == "optimizer" else None
+    is_setting = model is not None and not re.search(r"\bModule\b", str(model.annotation))
+    return tuple(name for name in SUPPLIED[group] if not (is_setting and name == "model"))
+
+
 def settings_of(constructor: Callable[..., Any], supplied: tuple[str, ...] = ()) -> list[inspect.Parameter]:
     """The arguments of `constructor` that a user sets."""
     return [
@@ -132,4 +140,6 @@ def construct(constructor: Callable[..., Any], settings: Mapping[str, Any], **su
 
 def build(group: str, name: str, settings: Mapping[str, Any], **supplied: Any) -> Any:
     """Construct `group=name`."""
-    return construct(lookup(group, name), settings, **supplied)
+    constructor = lookup(group, name)
+    own = set(SUPPLIED[group]) - set(supplied_to(group, constructor))
+    return construct(constructor, settings, **{key: value for key, value in supplied.items() if key not in own})

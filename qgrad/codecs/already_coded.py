@@ -16,6 +16,7 @@ from torch import Tensor
 
 from qgrad.codecs.base import Codec
 from qgrad.codecs.coding import Coding
+from qgrad.codecs.packed import Packed
 from qgrad.codecs.serialization import plain_fields
 from qgrad.common.sharding import local, shard_of, whole
 from qgrad.kernels import dispatch
@@ -51,10 +52,15 @@ class Fingerprint:
 
 @dataclass(frozen=True, eq=False)
 class AlreadyCoded:
-    """The values with this fingerprint came out of this canonical coding."""
+    """The values with this fingerprint came out of this canonical coding.
+
+    Attributes:
+        packed: The bytes that they were loaded from. The values alone would be packed under other statistics.
+    """
 
     coding: Coding
     fingerprint: Fingerprint
+    packed: Packed | None = None
 
     def describes(self, coding: Coding, x: Tensor) -> bool:
         """Whether it is about `coding`, whatever the values."""
@@ -133,10 +139,12 @@ class Ledger:
         vars(self).update(state)
         enrol(self)
 
-    def write(self, parameter: Tensor, coding: Coding, fingerprint: Fingerprint | None = None) -> None:
+    def write(
+        self, parameter: Tensor, coding: Coding, fingerprint: Fingerprint | None = None, packed: Packed | None = None
+    ) -> None:
         """Note that the values with `fingerprint`, by default those that `parameter` has now, came from `coding`."""
         if not coding.codec.idempotent:
-            record = AlreadyCoded(coding.canonical(parameter.dim()), fingerprint or Fingerprint.of(parameter))
+            record = AlreadyCoded(coding.canonical(parameter.dim()), fingerprint or Fingerprint.of(parameter), packed)
             self.records[parameter] = self._unannounced[parameter] = record
 
     def announce(self) -> None:

@@ -79,7 +79,7 @@ def store_schemas() -> None:
                 continue
             if _stored.get((group, name)) is constructor:
                 continue
-            node = DictConfig(schema_of(constructor, registry.SUPPLIED[group], kind=name))
+            node = DictConfig(schema_of(constructor, registry.supplied_to(group, constructor), kind=name))
             if group == "codec":  # the fields stay typed, but a file may put a short name in the node's place
                 node._metadata.object_type = dict
             store.store(name, node, group=group)

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,7 @@ from qgrad.export.stored_weights import (
     warn_of_computed_weights,
     warn_of_other_readers,
 )
-from qgrad.kernels import dispatch
-from qgrad.nn.packing.packed_weight import is_packed
+from qgrad.nn.packing.packed_weight import PackedParameter, is_packed
 from qgrad.nn.packing.self_describing import from_record, has_record, with_record
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
@@ -65,7 +65,7 @@ def save_packed(model: nn.Module, path: str | PathLike[str], weights: Weights = 
             packed = stored[tensor].encode(name, tensor)
             moving += [name] * stored[tensor].moves_again(tensor, packed)
             record, codec_name = record_of(packed), str(packed.codec)
-            record |= {"fixed_scales": True} if name in fixed else {}
+            record |= {"fixed_scales": True} if name in fixed or scales_held_in(name, tensor) else {}
             while codecs.setdefault(codec_name, record["codec"]) != record["codec"]:
                 codec_name += "'"  # two that print alike
             records[name], tensor = record | {"codec": codec_name, "tensor_shape": list(tensor.shape)}, packed.data
@@ -112,14 +112,14 @@ def load_packed(model: nn.Module, path: str | PathLike[str]) -> None:
     """
     known = [quantizer.forward_codec for quantizer in quantizers_of(model) if quantizer.forward_codec is not None]
     held = {name for name, x in model.named_parameters(remove_duplicate=False) if is_packed(x)}
-    state, codings = read_packed(path, known, functools.partial(_check_fit, path, model), held)
+    state, packed = read_packed(path, known, functools.partial(_check_fit, path, model), held)
     sites = {f"{path}.observer." for path, site in model.named_modules() if isinstance(site, Quantizer)}
     for prefix in {key.removesuffix("scales") for key in state if key.endswith(".observer.scales")}:
         own = model.get_submodule(prefix.removesuffix(".observer.")).forward_codec if prefix in sites else None
         if str(own).encode() != bytes(state[f"{prefix}codec"].tolist()):  # it takes the decoded values
             del state[f"{prefix}scales"], state[f"{prefix}codec"]
     model.load_state_dict(state)
-    note_loaded(model, codings)
+    note_loaded(model, packed)
 
 
 def read_packed(
@@ -127,8 +127,8 @@ def read_packed(
     known: Sequence[Codec] = (),
     check: Callable[[Shapes], object] = lambda shapes: None,
     keep_packed: Collection[str] = (),
-) -> tuple[dict[str, Tensor], dict[str, Coding]]:
-    """The decoded `state_dict` in a file, and how its packed tensors were coded. `check` sees their shapes first.
+) -> tuple[dict[str, Tensor], dict[str, Packed]]:
+    """The decoded `state_dict` in a file, and the bytes of its packed tensors. `check` sees their shapes first.
 
     Those in `keep_packed` come as a packed model's `state_dict` has them.
     """
@@ -143,40 +143,50 @@ def read_packed(
         state = dict(contents)
         for name, code in packed.items():
             values = code.decode().view(shapes[name])  # in any case, since it checks the bytes
-            state[name] = with_record(code, shapes[name]) if name in keep_packed else values
-            if records[name].get("fixed_scales"):
+            is_fixed = bool(records[name].get("fixed_scales"))
+            state[name] = with_record(code, shapes[name], is_fixed) if name in keep_packed else values
+            if is_fixed:
                 state |= _fixed_scales_in(name, code)
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path} is corrupt: its metadata does not describe its tensors ({error!r}).") from None
     state |= {alias: state[name] for alias, name in aliases.items()}
-    return state, {name: Coding(code.codec, code.axis) for name, code in packed.items()}
+    return state, {name: _own_copy(code) for name, code in packed.items()}
+
+
+def _own_copy(packed: Packed) -> Packed:
+    """In memory that does not hold on to a file."""
+    return replace(packed, data=packed.data.clone())
 
 
 def _fixed_scales_in(name: str, packed: Packed) -> dict[str, Tensor]:
     """The entries of a `state_dict` for the site of this parameter."""
-    codec: Any = packed.codec
-    scales = dispatch.read_scales(
-        packed.data, codec.element(), codec.grouping_of(packed.shape, packed.axis), packed.shape
-    )
     path, dot, own = name.rpartition(".")
-    return FixedScales(codec, scales).state_dict(prefix=f"{path}{dot}quantizers.{own}.observer.")
+    return FixedScales.from_packed(packed).state_dict(prefix=f"{path}{dot}quantizers.{own}.observer.")
 
 
-def decode_in_place(state: dict[str, Any]) -> dict[str, Coding]:
-    """Make the `state_dict` of a model with packed weights one for any model. Returns how those were coded."""
-    codings = {}
+def scales_held_in(name: str, parameter: Tensor) -> dict[str, Tensor]:
+    """Those entries, if the parameter is packed under fixed scales."""
+    if isinstance(parameter, PackedParameter) and parameter.held.has_fixed_scales:
+        return _fixed_scales_in(name, parameter.held.packed)
+    return {}
+
+
+def decode_in_place(state: dict[str, Any]) -> dict[str, Packed]:
+    """Make the `state_dict` of a model with packed weights one for any model. Returns their bytes."""
+    found = {}
     for name in [name for name, x in state.items() if has_record(x)]:
-        packed, shape = from_record(state[name])
-        state[name], codings[name] = packed.decode().view(shape), Coding(packed.codec, packed.axis)
-    return codings
+        packed, shape, is_fixed = from_record(state[name])
+        state[name], found[name] = packed.decode().view(shape), _own_copy(packed)
+        state.update(_fixed_scales_in(name, packed) if is_fixed else {})
+    return found
 
 
-def note_loaded(model: nn.Module, codings: Mapping[str, Coding]) -> None:
-    """Let the layers know that these parameters, as they are now, are coded already."""
+def note_loaded(model: nn.Module, packed: Mapping[str, Packed]) -> None:
+    """Let the layers know that these parameters, as they are now, came from these bytes."""
     ledger, current = Ledger(), model.state_dict(keep_vars=True)
-    for name, coding in codings.items():
+    for name, code in packed.items():
         if not is_packed(current[name]):
-            ledger.write(current[name], coding)
+            ledger.write(current[name], Coding(code.codec, code.axis), packed=code)
     ledger.announce()
     if ledger.records and not quantizers_of(model):  # until it has layers that can keep them
         vars(model)["_qgrad_loaded"] = ledger

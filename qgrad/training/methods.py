@@ -179,7 +179,7 @@ class GPTQ(Method):
     def check(self, quantized: nn.Module, precision: Precision) -> None:
         checked_targets(quantized)
         if precision.schedule:
-            raise SettingError("policy.schedule would discard the scales that GPTQ fixes. Use it with method=train.")
+            raise SettingError("policy.schedule could discard the scales that GPTQ fixes. Use it with method=train.")
 
     def run(self, session: Session) -> None:
         if not session.starts_trained if self.train_first is None else self.train_first:

@@ -131,6 +131,8 @@ class Session:
             self._is_packed = True
             gc.collect()  # the stand-in on which the config was tried may share the floats, and is full of cycles
             self._parts.pack_frozen(self.model)
+            if self._parts.start is not None:
+                self._parts.start.file.packed.clear()  # or the bytes would be in memory twice
 
     def fit(self, epochs: int | None = None, lr: float | None = None) -> None:
         """Train with a new optimizer; by default as the config says. Before `quantize`, all is in float."""

@@ -70,7 +70,7 @@ class Start:
             model.load_state_dict(own, strict=False)
         except RuntimeError as error:
             raise SettingError(f"The ranges in {self.file.path} are for other quantizers. {error}") from None
-        note_loaded(model, self.file.codings)
+        note_loaded(model, self.file.packed)
         return fitting
 
 

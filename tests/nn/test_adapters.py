@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -114,3 +115,20 @@ def test_a_packed_model_cannot_pass_for_a_float_one(transformers, base, tmp_path
     qgrad.pack_weights(quantized(base).requires_grad_(False)).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("match", ["body", "b*y"])
+def test_a_rule_finds_a_layer_under_its_adapter(peft, match):
+    def adapted(policy):
+        model = torch.nn.Sequential(OrderedDict(body=torch.nn.Linear(8, 8)))
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["body"]), model)
+        qgrad.quantize_model(model, policy)
+        return {(site.path, site.role): str(site.forward) for site in qgrad.sites(model)}
+
+    spared, default = {"adapters": Rule(part="adapters")}, Rule(weight="int2")
+    assert adapted(Policy(spared | {"own": Rule(match=match, weight="int8")}, default)) == {
+        ("body.base_layer", "weight"): "int8"
+    }
+    assert adapted(Policy(spared | {"own": Rule(match=match)}, default)) == {}
+    coded = adapted(Policy(spared | {"own": Rule(match=match, output="int8")}, default))
+    assert list(coded) == [("body" if match == "body" else "body.base_layer", "output")]

@@ -77,3 +77,31 @@ def test_a_cache_with_scales_per_token_changes_no_token(kind):
         generated[name] = [model.generate(prompt, use_cache=on, **options).tolist() for on in (True, False)]
     assert generated["int3@token"][0] == generated["int3@token"][1] != generated["fp32"][0]
     assert generated["int3@channel"][0] != generated["int3@channel"][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "leaks"),
+    [
+        (Rule(output="int4@token"), False),  # its norms of queries and keys get four axes
+        (Rule(output="mxfp4"), False),
+        (Rule(match="*norm", ops="mul", output="int4@token"), True),
+        (Rule(match="*mlp", ops="mul", output="int4@token"), False),
+        (Rule(match="*attn", ops="matmul", input="int4@token"), True),
+        (Rule(match="*attn", ops="matmul", output="int4@token"), True),
+        (Rule(match="*attn", ops="softmax", output="int4@token"), False),
+        (Rule(match="*attn", ops="matmul", matmuls=qgrad.Matmuls(output=(None, "int4@16"))), True),
+        (Rule(match="*attn", ops="matmul", matmuls=qgrad.Matmuls(output=(None, "int4"))), True),
+    ],
+)
+def test_tensors_with_an_axis_of_heads(rule, leaks):
+    transformers = pytest.importorskip("transformers")
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    sizes = {"vocab_size": 60, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Qwen3Config(**heads, **sizes, initializer_range=0.5)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    tokens = torch.randint(60, (1, 12))
+    warned = is_warned(qgrad.quantize_model(model, rule).eval(), tokens)
+    others = [torch.cat([tokens[:, :2], torch.randint(60, (1, 10))], 1) for _ in range(3)]
+    early = model(tokens).logits[:, :2]
+    assert warned == leaks == any(not torch.equal(model(other).logits[:, :2], early) for other in others)

@@ -215,3 +215,56 @@ def test_from_the_command_line(cli):
     assert tuned.summary()["ptq/val/loss"] == loss != tuned.summary()["val/loss"]
     refused = cli("method=gptq", "quantizer=none")
     assert refused.status and "nothing to round" in refused.err and "Finished" not in refused.out
+
+
+def solved_layer(weight="uint3@8"):
+    """A layer after GPTQ, one of the same kind before it, and some inputs."""
+    x, fresh = correlated(99, 16), qgrad.quantize_model(nn.Linear(16, 8), Rule(weight=weight))
+    return qgrad.gptq(copy.deepcopy(fresh), [x]), fresh, x
+
+
+def test_the_scales_stay_while_their_weights_and_codec_do():
+    layer, _, x = solved_layer()
+    y = nn.functional.linear(x, layer.weight, layer.bias)
+    layer.load_state_dict({"bias": layer.bias}, strict=False)
+    assert torch.equal(layer(x), y)
+    assert torch.equal(qgrad.set_policy(layer, Rule(weight=qgrad.Quantizer("uint3@8", "bf16")))(x), y)
+    with pytest.raises(SettingError, match="keeps the scales that GPTQ gave"):
+        qgrad.quantize_optimizer(torch.optim.SGD(layer.parameters()), weights=layer)
+    qgrad.set_policy(layer, Rule(weight="uint4@8"))
+    assert torch.equal(layer.coded_parameter("weight"), qgrad.codec("uint4@8")(layer.weight))
+
+
+@pytest.mark.parametrize("way", ["state_dict", "file", "both"])
+def test_the_scales_come_back_out_of_packed_weights(way, tmp_path):
+    layer, fresh, _ = solved_layer()
+    wanted, packed = layer.weight.detach().clone(), qgrad.pack_weights(layer.requires_grad_(False))
+    if way == "state_dict":
+        fresh.load_state_dict(packed.state_dict())
+    else:
+        qgrad.save_packed(packed, tmp_path / "a")
+        qgrad.load_packed(packed if way == "both" else fresh, tmp_path / "a")
+    if way == "both":
+        fresh.load_state_dict(packed.state_dict())
+    fresh.weight.data += 1e-6  # as a step of fine-tuning would
+    assert torch.equal(fresh.coded_parameter("weight"), wanted)
+
+
+def test_a_packed_layer_keeps_no_scales_of_weights_that_it_once_loaded():
+    layer, fresh, x = solved_layer()
+    packed = qgrad.pack_weights(copy.deepcopy(fresh).requires_grad_(False))
+    fresh.weight.data *= 3
+    for source in (layer, fresh):
+        packed.load_state_dict(source.state_dict())
+        assert torch.equal(packed(x), source(x))
+
+
+@pytest.mark.parametrize("more", ["policy.pack_frozen=true", "+quantizer.observer=minmax"])
+def test_a_run_that_is_packed_or_observed_is_taken_up_as_it_was(cli, more):
+    task = "model=mlp", "policy=linear_only", "quantizer.forward=uint2@channel"
+    run = cli(*task, more, "method=gptq", steps=20)
+    loss = run.summary()["val/loss"]
+    assert cli("eval", str(run.folder)).summary()["val/loss"] == loss
+    same = [] if "pack" in more else [more]
+    still = cli(*task, *same, f"method.checkpoint={run.folder}", "optimizer.lr=1e-6", steps=1)
+    assert still.summary()["val/loss"] == pytest.approx(loss, rel=1e-4)

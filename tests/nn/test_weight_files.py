@@ -240,3 +240,21 @@ def test_a_weight_that_a_recipe_would_move_again_is_warned_of(path, recwarn, nam
     qgrad.load_packed(fresh, path)
     assert any("codes a loaded weight again" in str(warning.message) for warning in recwarn) == moves
     assert torch.allclose(fresh(X.to(dtype)), model(X.to(dtype)), rtol=0, atol=1e-5) != moves
+
+
+@pytest.mark.parametrize("name", ["ternary", "int4@8:full", "nvfp4:up", "smaq:rne"])
+@pytest.mark.filterwarnings("error")
+def test_loaded_weights_keep_their_bytes(path, name):
+    def layer():
+        return qgrad.quantize_model(nn.Linear(32, 8, bias=False), Rule(weight=name)).requires_grad_(False)
+
+    first, x = layer(), torch.eye(32)
+    wanted = qgrad.codec(name)(first.weight).T
+    qgrad.save_packed(first, path)
+    qgrad.load_packed(second := layer(), path)
+    qgrad.save_packed(second, path)
+    qgrad.load_packed(third := layer(), path)
+    (fourth := layer()).load_state_dict(qgrad.pack_weights(third).state_dict())
+    assert torch.equal(qgrad.pack_weights(fourth)(x), wanted)
+    second.weight.mul_(-2)
+    assert torch.equal(qgrad.codec(name)(second.weight).T, qgrad.pack_weights(second)(x))

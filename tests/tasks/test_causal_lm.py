@@ -308,3 +308,16 @@ def test_a_users_own_files_of_these_names_win(cli, tmp_path):
     assert own.status == 0 and "fc1" in own.out and "output" in own.out, own.err
     built_in = cli("sites", "model=mlp", "policy=linear_only")
     assert built_in.status == 0 and "output" not in built_in.out
+
+
+@pytest.mark.parametrize(("first", "file"), [("method=gptq", ""), ("method=eval", "model.safetensors")])
+def test_lora_on_a_packed_base_that_another_run_has_rounded(cli, task, first, file):
+    job = *task, "policy=linear_only", "quantizer.forward=ternary@8"
+    rounded = cli(*job, first, "trainer.save_packed=true", steps=None)
+    start = f"method.checkpoint={rounded.folder / file}"
+    run = cli(*job, start, "model.lora.rank=2", "optimizer.lr=1e-12", "policy.pack_frozen=true")
+    assert "outside its layer" not in run.err
+    assert not any(key.endswith("base_layer.weight") for key in stored(run.folder / "model.pt"))
+    again = [cli("eval", str(run.folder), f"policy.pack_frozen={on}") for on in ("true", "false")]
+    losses = [each.summary()["test/loss"] for each in (run, *again)]
+    assert losses == pytest.approx([rounded.summary()["test/loss"]] * 3, rel=1e-7)

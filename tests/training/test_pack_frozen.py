@@ -58,3 +58,8 @@ def test_all_is_frozen_if_the_quantized_model_does_not_train(cli, arguments):
 def test_refused_before_training(cli, arguments, words):
     run = cli(*arguments)
     assert run.status != 0 and words in run.err and not (run.folder / "metrics.jsonl").exists()
+
+
+def test_a_packed_run_is_scored_again_with_its_own_bytes(cli):
+    run = cli(*FROZEN, "quantizer.forward=ternary", PACKED)
+    assert figures(cli("eval", str(run.folder)))["test/loss"] == figures(run)["test/loss"]

@@ -293,3 +293,16 @@ def test_muon_under_autocast_around_each_change_of_a_schedule(cli, at_step, tmp_
         assert cli(*arguments, steps=None, folder=tmp_path / "cut").status == 130
     assert "checkpoint at step 8" in cli(*arguments, steps=None, folder=tmp_path / "cut").out
     assert outcome(tmp_path / "cut") == outcome(whole.folder)
+
+
+def test_an_optimizers_own_setting_named_model_stays_a_setting(cli, own_registry):
+    given = []
+
+    @qgrad.register("optimizer", "newton")
+    def newton(params, model: str = "diagonal"):
+        given.append(model)
+        return torch.optim.SGD(params, lr=0.1)
+
+    run = cli("optimizer=newton", "optimizer.model=full")
+    assert run.status == 0 and set(given) == {"full"}, run.err
+    assert cli("eval", str(run.folder)).status == 0

@@ -88,8 +88,9 @@ def _store(config: dict[str, Any], overridden: set[str]) -> None:
         if group in _REGISTERED:  # typed, and with any setting that the constructor has gained since
             with within(f"The run's {group}"):
                 kind, settings = registry.kind_and_settings(group, node)
-                registry.check_settings(constructor := registry.lookup(group, kind), settings, registry.SUPPLIED[group])
-            node = OmegaConf.merge(schema_of(constructor, registry.SUPPLIED[group], kind), settings)
+                supplied = registry.supplied_to(group, constructor := registry.lookup(group, kind))
+                registry.check_settings(constructor, settings, supplied)
+            node = OmegaConf.merge(schema_of(constructor, supplied, kind), settings)
         store.store(_CHOICE, node, group=group)
     rest = {key: config[key] for key in ("seed", "imports", "trainer", "method")}
     store.store(_CHOICE, rest, package="_global_")

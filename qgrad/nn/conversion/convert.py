@@ -88,7 +88,7 @@ def set_policy(model: Model, policy: Policy | Rule) -> Model:
     """Give `model` the quantizers of another policy, as in the middle of training.
 
     Parameters, optimizers and replaced modules stay. Observed ranges and learned scales start afresh. A packed weight
-    stays as it is, so the policy must give it the same codec.
+    stays as it is, so the policy must give it the same codec. GPTQ's scales stay wherever the codec does.
     """
     record: _Conversion | None = vars(model).get(_RECORD)
     if record is None:

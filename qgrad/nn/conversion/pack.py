@@ -180,32 +180,41 @@ def _obstacle(
     return None
 
 
+def _codes_alike(reader: Reader, new: Any) -> bool:
+    """Whether the site `new` has the reader's codec and axis, and brings no range that the reader's was without."""
+    if new is None or new.forward_codec is None:
+        return False
+    old, x = reader.site, reader.parameter
+    had_state = old._displaced is not None or (old.has_state and not old.has_fixed_scales)
+    before, after = (coding_at(reader.layer, site, x).canonical(x.dim()) for site in (old, new))
+    return before == after and (had_state or not new.has_state)
+
+
 def check_plan_keeps(plan: Plan, readers: list[Reader]) -> None:
     """Raise unless each of these parameters, which are or will be packed, is coded under `plan` as it is now."""
     planned = {layer.module: own for layer, own in plan.items() if isinstance(own, dict)}
     for reader in readers:
-        old, dims = reader.site, reader.parameter.dim()
-        new: Any = planned.get(reader.layer, {}).get(reader.name)
-        codings = [
-            coding_at(reader.layer, site, reader.parameter).canonical(dims)
-            for site in (old, new)
-            if site is not None and site.forward_codec is not None
-        ]
-        if len(codings) < 2 or codings[0] != codings[1] or (new.has_state and not old.has_state):
+        if not _codes_alike(reader, planned.get(reader.layer, {}).get(reader.name)):
             raise SettingError(
-                f"{reader.path} is held packed in {old.forward_codec}, and its floats are gone, so a new policy must "
-                "leave it that codec, axis and range. To change those, do not pack the weights."
+                f"{reader.path} is held packed in {reader.site.forward_codec}, and its floats are gone, so a new "
+                "policy must leave it that codec, axis and range. To change those, do not pack the weights."
             )
 
 
 def carry_over(model: nn.Module, plan: Plan) -> None:
-    """Hand each packed weight, with its range, to the site that `plan` has for it."""
-    readers = [each for group in readers_in(model) for each in group if each.site and each.site.packed is not None]
+    """Hand each packed weight, with its range, to the site that `plan` has for it; and fixed scales, if they fit."""
+    coded = [each for group in readers_in(model) for each in group if each.site]
+    readers = [each for each in coded if each.site.packed is not None]
     check_plan_keeps(plan, readers)
     planned: dict[nn.Module, Any] = {layer.module: own for layer, own in plan.items()}
     for reader in readers:
         new = planned[reader.layer][reader.name]
         new.observer, new.packed = reader.site.observer, reader.site.packed
+        vars(new)["_displaced"] = reader.site._displaced
+    for reader in (each for each in coded if each.site.has_fixed_scales):
+        own = planned.get(reader.layer)
+        if isinstance(own, dict) and _codes_alike(reader, new := own.get(reader.name)):
+            new.fix_scales(reader.site.observer)
 
 
 def unpack(model: nn.Module) -> list[str]:

@@ -24,7 +24,7 @@ def _signature(quantizer: Quantizer) -> str:
     words = [str(quantizer.forward_codec or f"backward {quantizer.backward_codec}")]
     words += [f"axis {quantizer.axis}"] * (quantizer.axis is not None)
     words += [f"history {len(history.maxima)}" for history in histories_of(quantizer)]
-    source = quantizer.observer
+    source = quantizer._displaced or quantizer.observer
     # One that `calibrate` has added is a result, not a setting.
     if source is not None and not vars(source).get("is_provisional"):
         settings = {name: vars(source).get(name) for name in inspect.signature(type(source)).parameters}

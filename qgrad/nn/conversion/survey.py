@@ -106,7 +106,7 @@ class FirstPass:
         if sys.exception() is survey.error_at_start:
             self.operations, self.parameters = list(dict.fromkeys(survey.notes.values())), survey.parameters
             if survey.is_causal or says_it_is_causal(model):
-                warn_if_it_sees_the_future(model)
+                warn_if_it_sees_the_future(model, survey.positions)
             if idle := self.idle_rules(model):
                 listed = ", ".join(f"'{rule}' ({operation})" for rule, operation in idle)
                 warnings.warn(
@@ -136,6 +136,7 @@ class _Survey(CallWatcher):
         self.sums: dict[int, tuple[weakref.ref[Tensor], object]] = {}
         self.hooks: list[Any] = []
         self.stepped_aside = self.is_causal = False
+        self.positions: int | None = None
 
     def open(self) -> None:
         push_function_mode(self)
@@ -174,6 +175,8 @@ class _Survey(CallWatcher):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if function is functional.embedding and not is_compiling() and self.positions is None and result.dim() == 3:
+            self.positions = result.shape[1]
         if function is functional.scaled_dot_product_attention and not is_compiling():
             self.is_causal |= (kwargs or {}).get("is_causal", args[5:6] and args[5]) is True
         if not is_compiling() and not self.depth and isinstance(result, Tensor | tuple):

@@ -87,7 +87,7 @@ class Target:
         self.layer.weight.copy_(wide)
         self.site._note_coded(None)
         if scales is not None:
-            self.site.observer = FixedScales(self.codec, scales)
+            self.site.fix_scales(FixedScales(self.codec, scales))
         return taken
 
     def _scales(self, weight: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | tuple[None, None]:

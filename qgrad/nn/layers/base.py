@@ -270,6 +270,11 @@ class QuantizedLayer(nn.Module):
             if parameter is not None and quantizer is not None and quantizer.forward_codec is not None:
                 if is_packed(parameter):  # no optimizer can store it
                     continue
+                if quantizer.has_fixed_scales:
+                    raise SettingError(
+                        f"'{quantizer.path}' keeps the scales that GPTQ gave its {name}, so it must keep a float "
+                        "master. Leave it out of the optimizer's weights (updates.weights)."
+                    )
                 if quantizer.has_state:
                     verb = "learns the codec of" if quantizer.observer is None else "observes"
                     raise SettingError(f"'{quantizer.path}' {verb} its {name}, so it must keep a float master.")
@@ -348,6 +353,9 @@ class QuantizedLayer(nn.Module):
                 self.quantizers._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
         quantizer: Any
         for name, quantizer in self.quantizers.items():
+            if isinstance(quantizer, Quantizer) and quantizer.has_fixed_scales and prefix + name in state_dict:
+                # They were for the weights that are going. A partial state_dict, as an adapter's, leaves both.
+                quantizer.observer, quantizer._displaced = quantizer._displaced, None
             quantizer._load_site(state_dict, f"{prefix}quantizers.{name}.", device, missing)
         for name, _, quantizer in self._readers():
             if saved := metadata.get("already_coded", {}).get(name):

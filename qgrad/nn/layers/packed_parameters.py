@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from qgrad.nn.packing.packed_weight import PackedParameter, PackedWeight
 from qgrad.nn.packing.self_describing import from_record, has_record
 from qgrad.nn.packing.storage import Storage
 from qgrad.nn.quantizers.quantizer import Quantizer
+from qgrad.nn.quantizers.ranges import FixedScales
 
 
 def coding_at(layer: Any, site: Quantizer, parameter: Tensor) -> Coding:
@@ -41,7 +43,7 @@ def packed_form(layer: Any, site: Quantizer, x: Tensor, name: str) -> tuple[Pack
         warnings.filterwarnings("ignore", ".* takes new statistics")  # the caller tells of all at once
         packed, coded = storage.encode(name, x), site.code_values(x, layer.weight_axes(x))
         reading = measure(storage.in_force, x, coded, storage.coding.axis)
-    held = PackedWeight(name, packed, coded, reading, int(Fingerprint.of(x).value))
+    held = PackedWeight(name, packed, coded, reading, int(Fingerprint.of(x).value), site.has_fixed_scales)
     decoded = held.decode()
     return held, torch.equal(decoded, coded) or torch.allclose(decoded, coded, rtol=0, atol=0, equal_nan=True)
 
@@ -90,6 +92,8 @@ def load_packed_parameters(
             values = parameter.detach()
         if not is_packed:
             state_dict[key] = values
+        elif site.has_fixed_scales:  # they came with the weights, whose bytes have them now
+            site.observer = None
 
 
 def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None:
@@ -97,23 +101,26 @@ def _load(layer: Any, site: Any, parameter: Tensor, given: Any) -> Tensor | None
     codecs = [site.forward_codec] if site is not None and site.forward_codec is not None else []
     if not has_record(given) and not (isinstance(given, Tensor) and given.is_floating_point()):
         raise ValueError("it is neither a float tensor nor the whole of a packed weight.")
-    packed, shape = from_record(given, codecs) if has_record(given) else (None, tuple(given.shape))
+    packed, shape, is_fixed = from_record(given, codecs) if has_record(given) else (None, tuple(given.shape), False)
     if shape != tuple(parameter.shape):
         raise ValueError(
             f"size mismatch: the state_dict has the shape {shape}, and the model {tuple(parameter.shape)}."
         )
     coding = None if packed is None else Coding(packed.codec, packed.axis).canonical(len(shape))
     if isinstance(parameter, PackedParameter) and packed and coding and parameter.held.is_in(coding):
-        parameter.held.take(packed)
+        parameter.held.take(packed, is_fixed)
         return None
     values = given if packed is None else packed.decode().view(shape)
     if not isinstance(parameter, PackedParameter):
-        if coding is not None and codecs and not coding.codec.idempotent:
-            site._note_coded(AlreadyCoded(coding, Fingerprint.of(values.to(parameter.dtype))))
+        if packed and coding and codecs and not coding.codec.idempotent:
+            own = replace(packed, data=packed.data.to("cpu", copy=True))
+            site._note_coded(AlreadyCoded(coding, Fingerprint.of(values.to(parameter.dtype)), own))
+            if is_fixed and coding == coding_at(layer, site, parameter).canonical(len(shape)):
+                site.fix_scales(FixedScales.from_packed(packed).to(None if parameter.is_meta else parameter.device))
         return values
     held = parameter.held
     new, is_exact = packed_form(layer, site, values.to(held.stored.device, held.dtype), held.name)
-    held.take(new.packed, new.reading, new.origin)
+    held.take(new.packed, new.has_fixed_scales, new.reading, new.origin)
     site._note_coded(None)
     if not is_exact:
         warn_of_other_values([held])
@@ -132,7 +139,8 @@ def warn_of_other_values(weights: list[PackedWeight]) -> None:
     if moved := [held.name for held in weights if held.name not in drawn]:
         warnings.warn(
             f"Packing moves these, so the model now computes otherwise: {listed(moved)}. That happens to weights that "
-            "were coded already, in a codec that takes new statistics each time, and to those that are not finite.",
+            "were coded already and came without their bytes, in a codec that takes new statistics each time, and to "
+            "those that are not finite.",
             stacklevel=4,
         )
 

@@ -269,7 +269,9 @@ def quantized_class(cls: type[nn.Module]) -> type[QuantizedLayer]:
     if cls is nn.MultiheadAttention:
         return QuantizedMultiheadAttention
     keys = [key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}")]
-    nearest = next((_LAYERS[key] for key in keys if key in _LAYERS), QuantizedLayer)
+    # A language model's own RMSNorm may be given (batch, position, head, feature), which is no image.
+    other = _FeaturesLast if cls.__name__.endswith("RMSNorm") else QuantizedLayer
+    nearest = next((_LAYERS[key] for key in keys if key in _LAYERS), other)
     if nearest is not QuantizedLayer and nearest.float_class is cls is not nn.Module:
         return nearest
     return subclass(nearest, cls, *filter(None, [nearest.underlay]))

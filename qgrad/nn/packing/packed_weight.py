@@ -29,22 +29,28 @@ class PackedWeight:
         shape, strides, dtype: Those of the values that the layer gets.
         reading: What the Meter is told of each use, measured while the floats were there.
         origin: The value of the `Fingerprint` of those floats. None for bytes that were loaded.
+        has_fixed_scales: Whether a site that takes the values is to keep the scales in these bytes, as after GPTQ.
     """
 
-    def __init__(self, name: str, packed: Packed, like: Tensor, reading: Reading, origin: int) -> None:
+    def __init__(
+        self, name: str, packed: Packed, like: Tensor, reading: Reading, origin: int, has_fixed_scales: bool
+    ) -> None:
         self.name, self.shape, self.strides, self.dtype = name, tuple(like.shape), like.stride(), like.dtype
         self.stored = packed.data
-        self.take(packed, reading, origin)
+        self.take(packed, has_fixed_scales, reading, origin)
 
-    def take(self, packed: Packed, reading: Reading | None = None, origin: int | None = None) -> None:
+    def take(
+        self, packed: Packed, has_fixed_scales: bool, reading: Reading | None = None, origin: int | None = None
+    ) -> None:
         """Hold a copy of these bytes. Without a `reading`, the values count as their own original."""
-        stored = with_record(packed, self.shape).to(self.stored.device)
+        stored = with_record(packed, self.shape, has_fixed_scales).to(self.stored.device)
         if reading is None and not self.stored.is_meta and torch.equal(stored, self.stored):
             return
         if reading is None:
             values = replace(packed, data=stored[: packed.nbytes]).decode()
             reading = measure(packed.codec, values, values, packed.axis)
         self.stored, self.nbytes, self.reading, self.origin = stored, packed.nbytes, reading, origin
+        self.has_fixed_scales = has_fixed_scales
         self._form = replace(packed, data=torch.empty(0, dtype=torch.uint8), invalid=bool(packed.invalid))
 
     @property

@@ -17,9 +17,10 @@ VERSION = 1
 _MARK, _LENGTH_BYTES = b"qgrad-weight", 4
 
 
-def with_record(packed: Packed, shape: Sequence[int]) -> Tensor:
+def with_record(packed: Packed, shape: Sequence[int], has_fixed_scales: bool = False) -> Tensor:
     """The bytes of `packed`, followed by all that it takes to decode them to a tensor of `shape`."""
     record = record_of(packed) | {"tensor_shape": list(shape), "version": VERSION}
+    record |= {"fixed_scales": True} if has_fixed_scales else {}
     text = json.dumps(record, separators=(",", ":")).encode()
     tail = bytearray(text + len(text).to_bytes(_LENGTH_BYTES, "little") + _MARK)
     return torch.cat([packed.data, torch.frombuffer(tail, dtype=torch.uint8).to(packed.data.device)])
@@ -31,14 +32,14 @@ def has_record(x: Any) -> bool:
     return is_bytes and bytes(x[-len(_MARK) :].tolist()) == _MARK
 
 
-def from_record(stored: Tensor, known: Iterable[Codec] = ()) -> tuple[Packed, tuple[int, ...]]:
+def from_record(stored: Tensor, known: Iterable[Codec] = ()) -> tuple[Packed, tuple[int, ...], bool]:
     """The arguments of `with_record`. A codec that is not registered must be among those `known`."""
     end = len(stored) - len(_MARK) - _LENGTH_BYTES
     start = end - int.from_bytes(bytes(stored[end : end + _LENGTH_BYTES].tolist()), "little")
     try:
         record = json.loads(bytes(stored[start:end].tolist()))
         if (version := record["version"]) == VERSION:
-            return packed_from(record, stored[:start], known), tuple(record["tensor_shape"])
+            return packed_from(record, stored[:start], known), tuple(record["tensor_shape"]), "fixed_scales" in record
     except (json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError) as error:
         raise ValueError(f"The record of a packed weight is corrupt ({error!r}).") from None
     raise ValueError(f"A packed weight has format version {version}. Upgrade qgrad to read it.")

@@ -36,15 +36,17 @@ class Storage:
         return self.coding.nbytes(parameter.detach())
 
     def encode(self, name: str, parameter: Tensor) -> Packed:
-        """The packed form. Weights that are on the grid already are not rounded at random again."""
+        """The packed form. Loaded weights keep their bytes, and others on the grid are not rounded at random again."""
         if isinstance(parameter, PackedParameter):
             return parameter.held.packed
         (codec, axis), record, x = self.coding, self.already_coded, parameter.detach()
         on_grid = record is not None and record.describes(self.coding, x) and bool(record.fingerprint.fits(x))
+        if on_grid and record is not None and record.packed is not None and record.packed.dtype is x.dtype:
+            return replace(record.packed, codec=codec, data=record.packed.data.to(x.device))
         in_force = self.in_force.rounding_to_nearest() if on_grid else self.in_force
         packed = replace(Coding(in_force, axis).encode(x, 0), codec=codec)
         if on_grid and not torch.allclose(packed.decode(), self.coding.values(x), rtol=1e-5, atol=0, equal_nan=True):
-            warnings.warn(f"{codec} takes new statistics each time, so packing moves {name} slightly.", stacklevel=2)
+            warnings.warn(f"{codec} takes new statistics each time, so packing moves {name}.", stacklevel=2)
         return packed
 
     def moves_again(self, parameter: Tensor, packed: Packed) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from qgrad.codecs.base import Codec
 from qgrad.codecs.names.building import CodecLike, optional_codec
@@ -82,6 +83,8 @@ class OperandSite(MatmulSite):
 
         `weight` is the product's second factor, if that is a parameter.
         """
+        if self.seen is None and self.tensor == "weight" and weight is None and not is_compiling():
+            self.seen = tuple(x.shape), (summed, summed)  # of an activation in a weight's place
         if summed == -2 and not self.codec.takes_an_axis:
             return self.code(x.mT.contiguous(), -1, weight, training).mT
         codec, axis, shape = self.codec, summed, x.shape

@@ -52,6 +52,10 @@ class Quantizer(KeepsFrozenWeight):
     estimator: Estimator = STRAIGHT_THROUGH
     packed: PackedWeight | None = None
     """Its parameter, once `pack_weights` has packed that. It then decodes instead of coding."""
+    seen: tuple[tuple[int, ...], Axes] | None = None
+    """The shape of the first tensor that it was given, and its axes."""
+    _displaced: RangeSource | None = None
+    """The observer that it was set up with, if fixed scales have taken its place."""
     _is_off = False
     _already_coded: AlreadyCoded | None = None
     """Of its parameter, from whoever has stored that in the forward codec."""
@@ -107,7 +111,7 @@ class Quantizer(KeepsFrozenWeight):
             warn_of_ignored(values, "learnable parameters", self.estimator)
             self._is_unexamined = False
         if self.observer is not None and not self.observer.outlives(self.forward_codec, values):
-            self.observer = None
+            self.observer = self._displaced = None
         self._checked_dtype = None
         self.forward_codec: Codec | None = values
         self.backward_codec: Codec | None = gradients
@@ -126,7 +130,13 @@ class Quantizer(KeepsFrozenWeight):
             self.packed.refuse("its range cannot change")
         source = copy.deepcopy(as_range_source(observer))
         source.check(self.forward_codec)
-        self.observer = source
+        self.observer, self._displaced = source, None
+
+    def fix_scales(self, scales: FixedScales) -> None:
+        """Keep its parameter under these scales, in the place of any observer's range."""
+        if self.observer is not None and not self.has_fixed_scales:
+            vars(self)["_displaced"] = self.observer  # not as a child, whose state would be saved
+        self.observer = scales
 
     @property
     def site(self) -> Site:
@@ -182,6 +192,7 @@ class Quantizer(KeepsFrozenWeight):
         if not is_compiling():
             if not self.fired or x.dtype is not self._checked_dtype:
                 self._note_first(x.dtype)
+                self.seen = tuple(x.shape), axes
             if meter.active:
                 meter.note_recomputation()
         if self.packed is not None and isinstance(x, PackedParameter) and x.held is self.packed:
@@ -365,10 +376,8 @@ class Quantizer(KeepsFrozenWeight):
         prefix += "observer."
         saved, codec = _under(state_dict, prefix), self.forward_codec
         if "scales" in saved:
-            self.observer = FixedScales.from_saved(saved, codec, prefix).to(device)
+            self.fix_scales(FixedScales.from_saved(saved, codec, prefix).to(device))
             return
-        if self.has_fixed_scales and self.packed is None:  # they were for the weights that are going
-            self.observer = None
         if not saved or codec is None or not codec.takes_a_range:
             return
         if self.observer is None:

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from qgrad import registry
 from qgrad.codecs.base import Codec
 from qgrad.codecs.formats.element import ElementCodec
+from qgrad.codecs.packed import Packed
 from qgrad.common.torch_private import never_compiled
 from qgrad.errors import SettingError, check_whole, within
+from qgrad.kernels import dispatch
 from qgrad.metrics import meter
 
 
@@ -187,6 +189,13 @@ class FixedScales(RangeSource):
         if codec is None or name != str(codec):
             raise RuntimeError(f"{place}: these scales were fixed for {name}, and the site is in {codec}.")
         return cls(codec, saved["scales"].detach().float().clone())
+
+    @classmethod
+    def from_packed(cls, packed: Packed) -> Self:
+        """Those in a weight's bytes."""
+        codec: Any = packed.codec
+        grouping = codec.grouping_of(packed.shape, packed.axis)
+        return cls(codec, dispatch.read_scales(packed.data, codec.element(), grouping, packed.shape))
 
     def outlives(self, old: Any, new: Any) -> bool:
         return new == old

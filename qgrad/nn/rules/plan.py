@@ -16,7 +16,7 @@ from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.products.recipes import Matmuls
 from qgrad.nn.quantizers.families import PerCall, check_range_per_site
-from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
+from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer, quantizers_of
 from qgrad.nn.rules.call_plan import plan_calls
 from qgrad.nn.rules.policy import Policy, Rule
 from qgrad.nn.rules.selection import Layer, assign_rules, layers_of
@@ -40,6 +40,8 @@ def make_plan(model: nn.Module, policy: Policy) -> Plan:
         rule = policy.default if name is None else policy.rules[name]
         assert rule is not None
         by_role = rule.quantizers(policy.default)
+        if layer.former_paths and _adapter_codes_for(layer, rule, name, assigned):
+            by_role = {role: each for role, each in by_role.items() if role in PARAMETER_ROLES}
         named = (policy.default.named_quantizers() if rule.inherit and policy.default else {}) | rule.named_quantizers()
         matmuls = _matmuls_for(layer, rule, policy, bool(by_role))
         if any(rule.arithmetic(policy.default)) and not matmuls:
@@ -78,6 +80,12 @@ def make_plan(model: nn.Module, policy: Policy) -> Plan:
             stacklevel=4,
         )
     return plan
+
+
+def _adapter_codes_for(layer: Layer, rule: Rule, name: str | None, assigned: dict[Layer, str | None]) -> bool:
+    """An exact path names the adapter around `layer` too, which then codes the input and the whole output."""
+    exact = set(layer.former_paths).intersection(rule.selector("match"))
+    return any(own == name and exact.intersection(other.paths) for other, own in assigned.items())
 
 
 def _own_conversion(layer: Layer, by_role: dict[str, Quantizer]) -> nn.Module:

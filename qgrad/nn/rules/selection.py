@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from qgrad.errors import SettingError, choices, within
+from qgrad.nn.layers.adapters import BASE, is_adapter
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.rules.parts import adapters_of, block_matrices
 from qgrad.nn.rules.policy import Policy, Rule
@@ -17,10 +18,15 @@ _REWRITTEN = ("LayerNorm", "RMSNorm")
 
 @dataclass(eq=False)
 class Layer:
-    """A module, with every path that leads to it."""
+    """A module, with every path that leads to it.
+
+    Attributes:
+        former_paths: Those that it had before one of peft's adapters took its place. Rules still find it by them.
+    """
 
     module: nn.Module
     paths: list[str] = field(default_factory=list)
+    former_paths: list[str] = field(default_factory=list)
 
     @property
     def owns_parameters(self) -> bool:
@@ -37,11 +43,13 @@ def layers_of(model: nn.Module) -> list[Layer]:
     """The modules of `model` in order, without quantizers and the insides of parametrizations."""
     layers: dict[int, Layer] = {}
 
-    def visit(module: nn.Module, path: str) -> None:
-        layers.setdefault(id(module), Layer(module)).paths.append(path)
+    def visit(module: nn.Module, path: str, former: str | None = None) -> None:
+        (layer := layers.setdefault(id(module), Layer(module))).paths.append(path)
+        wraps = BASE in module._modules and is_adapter(module)
+        layer.former_paths += [former] if former and not wraps else []
         for name, child in module._modules.items():
             if child is not None and not _is_plumbing(child):
-                visit(child, f"{path}.{name}" if path else name)
+                visit(child, f"{path}.{name}" if path else name, (former or path) if wraps and name == BASE else None)
 
     visit(model, "")
     return list(layers.values())
@@ -81,8 +89,9 @@ def _selected(rule: Rule, layers: list[Layer], for_calls: bool = False) -> list[
     part = None if rule.part is None else _modules_of(rule.part, layers[0].module)
 
     def selects(layer: Layer) -> bool:
-        named = any(path in patterns for path in layer.paths)
-        matched = named or any(fnmatchcase(path, pattern) for path in layer.paths for pattern in patterns)
+        paths = layer.paths + layer.former_paths
+        named = any(path in patterns for path in paths)
+        matched = named or any(fnmatchcase(path, pattern) for path in paths for pattern in patterns)
         return (
             (matched or not patterns)
             and (layer in indexed or not positions)

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from qgrad.codecs.coding import Coding
+from qgrad.codecs import Packed
 from qgrad.common.files import replacing
 from qgrad.errors import SettingError, check_choice, within
-from qgrad.export.packed_files import decode_in_place, read_packed
+from qgrad.export.packed_files import decode_in_place, read_packed, scales_held_in
 from qgrad.nn.layers.adapters import BASE, is_adapter
 from qgrad.nn.rules.parts import adapters_of
 from qgrad.training.records import torch_files
@@ -60,7 +60,10 @@ def save_model(model: nn.Module, path: Path, base: Base | None = None) -> None:
     """Write the model's state, without what can be loaded again of its `base`."""
     content = {"format_version": FORMAT_VERSION, "state_dict": model.state_dict()}
     if base is not None and base.is_lasting and (record := base.record_for(model)) is not None:
-        content |= {"state_dict": without(content["state_dict"], record), "base": record}
+        state = without(content["state_dict"], record)
+        for key in record["marks"]:  # the floats that are loaded again do not tell their scales
+            state.update(scales_held_in(key, model.get_parameter(key)))
+        content |= {"state_dict": state, "base": record}
     torch_files.save(content, path)
 
 
@@ -94,13 +97,13 @@ class ModelFile:
     """The content of a model.pt, a plain `state_dict` or a packed file.
 
     Attributes:
-        codings: How each tensor was packed, if any was.
+        packed: The bytes of each tensor that was packed.
         base: The record of the weights that it leaves out, if it does.
     """
 
     path: Path
     state: Any
-    codings: Mapping[str, Coding] = field(default_factory=dict)
+    packed: dict[str, Packed] = field(default_factory=dict)
     base: Record | None = None
 
     @classmethod
@@ -140,8 +143,8 @@ class ModelFile:
         # There the layers find which of those weights are coded already.
         layers = {key.rpartition(".")[0] for key in left_out} & notes.keys()
         state._metadata = {**own_notes, **{layer: notes[layer] | own_notes.get(layer, {}) for layer in layers}}
-        codings = {key: coding for key, coding in source.codings.items() if key in left_out}
-        return ModelFile(self.path, state, {**codings, **file.codings}, file.base)
+        packed = {key: code for key, code in source.packed.items() if key in left_out}
+        return ModelFile(self.path, state, {**packed, **file.packed}, file.base)
 
     def _under_adapters(self, model: nn.Module) -> "ModelFile":
         """A file of the model without its adapters becomes one of `model`, whose adapters then stay as they are."""
@@ -152,7 +155,7 @@ class ModelFile:
         state: Any = OrderedDict(new | moved_under_adapters(self.state, model))
         state._metadata = moved_under_adapters(getattr(self.state, "_metadata", {}), model)
         base = self.base and self.base | {"marks": moved_under_adapters(self.base["marks"], model)}
-        return ModelFile(self.path, state, moved_under_adapters(self.codings, model), base)
+        return ModelFile(self.path, state, moved_under_adapters(self.packed, model), base)
 
     def load_weights(self, model: nn.Module) -> None:
         """Load all but the ranges and histories into a float model. Raises if what it leaves out has changed."""
