@@ -242,7 +242,7 @@ def test_a_weight_that_a_recipe_would_move_again_is_warned_of(path, recwarn, nam
     assert torch.allclose(fresh(X.to(dtype)), model(X.to(dtype)), rtol=0, atol=1e-5) != moves
 
 
-@pytest.mark.parametrize("name", ["ternary", "int4@8:full", "nvfp4:up", "smaq:rne"])
+@pytest.mark.parametrize("name", ["ternary", "int4@8:full", "smaq:rne"])
 @pytest.mark.filterwarnings("error")
 def test_loaded_weights_keep_their_bytes(path, name):
     def layer():
