@@ -6,7 +6,7 @@ import torch
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-DETERMINISTIC = ["nearest", "nearest_away", "toward_zero", "floor", "ceil"]
+DETERMINISTIC = ["nearest", "nearest_away", "toward_zero", "floor", "ceil", "nearest_up"]
 
 
 def assert_same(actual, expected):
@@ -51,7 +51,7 @@ UNSCALED = [
     *("q4.12", "uq0.8:floor", "q3.3:sr", "q16.16", "uq32.0:sr", "q12.-4:rna", "q-3.10:ceil", "uq2.3:pos"),
     *("e4m3", "e5m2:sr", "e3m2:rtz", "e2m3:ceil", "e2m1:floor", "e4m3:nosat", "e5m2:nosat:floor", "e5m0", "e1m3:sr4"),
     *("e4m3:nosub:sr", "e9m6", "e8m3:rna", "e11m20:sr", "e5m26", "e5m2:pos", "fp16", "bf16:sr", "bf16:sat", "fp32"),
-    *("e4m3fnuz", "e5m2fnuz:nosat:sr"),
+    *("e4m3fnuz", "e5m2fnuz:nosat:sr", "q2.3:rhu:sym", "q20.27:sr"),
 ]
 SCALED = [
     *("int8", "int4@channel:sr", "int3@7:floor", "int16@32", "uint8", "uint4@64:sr", "uint1@channel", "uint5@16:pos"),
@@ -73,7 +73,7 @@ SCALED = [
     *("int8@token", "int4@5:full:sr", "e4m3fnuz@token:floor", "ternary", "ternary@16:sr", "nvfp4:sr:up", "nvfp4:four6"),
     *("nvfp4:eden", "nvfp4@4:eden", "int3@channel:mse", "uint4@32:mse:sr", "mxfp4:mse:rtz", "udyn4@tensor:mse"),
 ]
-STATISTICAL = ["smaq", "smaq:rne:clip:nonneg", "smaq:sample", "smaq:floor:range", "s2fp8", "s2fp8:sr"]
+STATISTICAL = ["smaq", "smaq:rne:clip:nonneg", "smaq:sample", "smaq:floor:range", "s2fp8", "s2fp8:sr", "s2fp8:rhu"]
 WITHOUT_A_NAME = [
     {"kind": "codebook", "values": [-1, 0.3, 2], "scale": None},
     {"kind": "codebook", "values": [-1, 3], "scale": 16},

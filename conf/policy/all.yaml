@@ -7,6 +7,7 @@ default:
   matmuls: null
   accumulate: null
   chunk: null
+  bias_in_sum: false
 rules: {}
 replace: {}
 fold_bn: false

@@ -22,6 +22,11 @@ def warn_if_too_narrow(codec: Codec | None, dtype: torch.dtype, what: str) -> No
         )
 
 
+def holds(dtype: torch.dtype, bits: int) -> bool:
+    """Whether `dtype` has every whole number of so many bits."""
+    return bits <= _SIGNIFICANT_BITS.get(dtype, bits)
+
+
 def dtype_for_sums(codec: Codec, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """At least `dtype`: one in which an update keeps what `codec` is to round."""
     if dtype not in _SIGNIFICANT_BITS:

@@ -12,7 +12,13 @@ from qgrad.codecs.packed import Packed
 from qgrad.codecs.wrappers.matrices import LAYOUTS, Filters, Stacked
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
-_NEWER_VALUES = {"kind": "ternary", "scale": "token", "specials": "fnuz"}
+_NEWER_VALUES = {
+    "kind": "ternary",
+    "scale": "token",
+    "specials": "fnuz",
+    "rounding": "nearest_up",
+    "overflow": "symmetric",
+}
 
 
 def plain_fields(code: Codec) -> dict[str, Any]:
@@ -38,6 +44,7 @@ def version_for(fields: dict[str, Any]) -> int:
     """
     has_newer_field = fields.keys() & {"stacked", "filter_groups", "square", "scale_from", "full_range"}
     has_newer_value = any(fields.get(name) == value for name, value in _NEWER_VALUES.items())
+    has_newer_value |= fields["kind"] == "fixed_point" and fields["int_bits"] + fields["frac_bits"] > 32
     return 2 if has_newer_field or has_newer_value or str(fields.get("scale_rule")).startswith("two_level") else 1
 
 

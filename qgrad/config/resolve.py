@@ -70,6 +70,7 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
             raise SettingError(f"The config needs '{key}'.")
     _order_rules(plain["policy"], given)
     _spare_adapters(plain)
+    _follow_word_lengths(plain, given)
     _clear_unused_quantizer(plain, given)
     if not isinstance(unresolved, dict) or "codecs" not in unresolved:  # a run's record says what it has used
         _scale_fp16_loss(plain, given)
@@ -134,6 +135,18 @@ def _order_rules(policy: dict[str, Any], given: list[tuple[str, Any]]) -> None:
         if name in rules and keys & {"match", "types", "index", "part"} and "optional" not in keys:
             rules[name].pop("optional", None)  # its selection is the user's now, so it must find something
     policy["rules"] = {name: rules[name] for name in sorted(rules, key=rank.__getitem__)}
+
+
+def _follow_word_lengths(node: Any, given: list[tuple[str, Any]], path: str = "") -> None:
+    """A fixed-point node always has `frac_bits`, from its schema or a preset. `bits` takes the place of those."""
+    if not isinstance(node, dict):
+        return
+    is_typed = node.get("kind") == "fixed_point" and all(type(node.get(key)) is int for key in ("bits", "int_bits"))
+    is_own = any(key == f"{path}.frac_bits" or (key == path and "frac_bits" in str(value)) for key, value in given)
+    if is_typed and "frac_bits" in node and not is_own:
+        node["frac_bits"] = node["bits"] - node["int_bits"]
+    for name, child in node.items():
+        _follow_word_lengths(child, given, f"{path}.{name}".lstrip("."))
 
 
 def is_hf_lm(config: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 # In the order of the enums in native/csrc/interface.h.
-ROUNDINGS = ("nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil")
+ROUNDINGS = ("nearest", "stochastic", "nearest_away", "toward_zero", "floor", "ceil", "nearest_up")
 OVERFLOWS = ("saturate", "infinity", "wrap")
 SPECIALS = ("ieee", "nan", "none", "fnuz")
 SCALE_RULES = (None, "absmax", "affine", "pow2_floor", "pow2_ceil", "two_level")
@@ -148,6 +148,10 @@ class Grid(Element):
 
     def __post_init__(self) -> None:
         self._write_record(0, (self.frac_bits, 0, 0, 0, -1))
+
+    @property
+    def needs_float64(self) -> bool:
+        return self.bits > 32
 
 
 @dataclass(frozen=True, kw_only=True)

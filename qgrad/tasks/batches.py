@@ -66,9 +66,13 @@ def fingerprint(split: Dataset[Any], sample: int = 64) -> str:
     return f"{count} examples, targets {hashlib.sha256(str(targets.tolist()).encode()).hexdigest()[:8]}"
 
 
-def moved(inputs: Inputs, device: torch.device) -> Inputs:
-    """`inputs` on `device`."""
-    return sent(inputs, device) if isinstance(inputs, Tensor) else {name: sent(x, device) for name, x in inputs.items()}
+def moved(inputs: Inputs, device: torch.device, dtype: torch.dtype | None = None) -> Inputs:
+    """`inputs` on `device`, and with a `dtype` their floats in that."""
+
+    def move(x: Tensor) -> Tensor:
+        return sent(x, device).to(dtype) if dtype is not None and x.is_floating_point() else sent(x, device)
+
+    return move(inputs) if isinstance(inputs, Tensor) else {name: move(x) for name, x in inputs.items()}
 
 
 def sent(x: Tensor, device: torch.device) -> Tensor:

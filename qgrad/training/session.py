@@ -26,7 +26,7 @@ from qgrad.nn import Policy, Quantizer, coverage, quantize_model, set_policy
 from qgrad.nn.conversion.signatures import signatures
 from qgrad.nn.quantizers.calibration import calibrate_sites, find_sites, observed
 from qgrad.nn.quantizers.families import families_of
-from qgrad.tasks.batches import Inputs, call, first_batch, moved
+from qgrad.tasks.batches import Inputs, call, first_batch
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
@@ -224,6 +224,8 @@ class Session:
         settings = self._trainer.settings
         self._pack_frozen()
         self.score()
+        if (report := coverage(self.model)).inexact_sums:
+            ranks.say(report.describe_inexact_sums())
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))
         written = [PACKED] if settings.save_packed else []
         if self.keeps("model"):
@@ -250,7 +252,7 @@ class Session:
         trainer = self._trainer
         try:
             with aside(trainer.device, trainer.seed):
-                costs = count_costs(self.model, moved(first_batch(self.data.val)[0], trainer.device), self._optimizer)
+                costs = count_costs(self.model, trainer.on_device(first_batch(self.data.val))[0], self._optimizer)
         except Exception as error:  # a model may do anything with a batch of another size
             warnings.warn(f"The run has no cost/ figures, since a pass of two examples failed: {error!r}", stacklevel=1)
             return

@@ -10,6 +10,8 @@ from qgrad.training.machine.autocast import DTYPES
 from qgrad.training.machine.devices import find_device
 from qgrad.training.records.model_files import kept_files
 
+MODEL_DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16")}
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
@@ -40,6 +42,7 @@ class TrainerSettings:
         compile: Train through `torch.compile`: true, or the name of a back end.
         tf32: Let a GPU multiply float32 in TF32, which is faster but keeps only 11 significant bits.
         autocast: bf16 or fp16: run every forward pass under `torch.autocast`.
+        dtype: Cast the model and its inputs to float64, float32, bfloat16 or float16.
         deterministic: On an accelerator, take algorithms that repeat to the bit, wherever torch has them.
     """
 
@@ -69,6 +72,7 @@ class TrainerSettings:
     tf32: bool = False
     autocast: str | None = None
     deterministic: bool = True
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate", "average_every"):
@@ -85,6 +89,10 @@ class TrainerSettings:
             check_flag(name, getattr(self, name))
         kept_files(self.keep, trains=True)
         check_choice("reduction", self.reduction, ("mean", "sum"))
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, MODEL_DTYPES)
+            if self.dtype == "float64" and self.autocast is not None:
+                raise SettingError(f"autocast={self.autocast} leaves float64 as it is. Drop one of the two.")
         if self.autocast is not None:
             check_choice("autocast", self.autocast, DTYPES)
         if self.loss_scale != "dynamic":
@@ -100,4 +108,12 @@ class TrainerSettings:
 
     def pick_device(self) -> torch.device:
         """The device to train on."""
-        return find_device(self.device)
+        device = find_device(self.device)
+        if device.type == "mps" and self.dtype == "float64":
+            raise SettingError("dtype=float64 does not run on MPS. Add trainer.device=cpu.")
+        return device
+
+    @property
+    def model_dtype(self) -> torch.dtype | None:
+        """What the model and its inputs are cast to, if anything."""
+        return None if self.dtype is None else MODEL_DTYPES[self.dtype]

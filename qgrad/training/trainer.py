@@ -103,12 +103,15 @@ class Trainer:
     def _load(self, split: str, parts: Sequence[Tensor], epoch: int = 0) -> Iterator[Batch]:
         return load(getattr(self.data, split), parts, self.seed, epoch, self.settings.workers)
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return moved(batch[0], self.device), sent(batch[1], self.device)
+    def on_device(self, batch: Batch) -> Batch:
+        """The batch where the model is, and in its dtype. Targets only ever get wider."""
+        dtype, targets = self.settings.model_dtype, sent(batch[1], self.device)
+        is_widened = dtype is torch.float64 and targets.is_floating_point()
+        return moved(batch[0], self.device, dtype), targets.double() if is_widened else targets
 
     def training_batches(self) -> Iterator[Batch]:
         """One pass that is no part of training, as for calibration. It is the same on every rank."""
-        return (self._on_device(batch) for batch in self._load("train", self._batches_of(epoch=0)))
+        return (self.on_device(batch) for batch in self._load("train", self._batches_of(epoch=0)))
 
     def _steps(self, learner: Learner, steps: int) -> Iterator[tuple[float | None, dict[str, float]]]:
         """Take the steps that are left, and yield this rank's part of each loss, with the Meter's figures.
@@ -140,7 +143,7 @@ class Trainer:
         # Counted before they leave the CPU and before any backward pass, whose codecs must see the final weights.
         counts = [counted_targets(self.data.objective, targets) for _, targets in loaded]
         by_rank = ranks.gather_numbers(sum(counts), sum(len(targets) for _, targets in loaded))
-        weights, batches = Weights(counts, *(int(sum(each)) for each in by_rank)), map(self._on_device, loaded)
+        weights, batches = Weights(counts, *(int(sum(each)) for each in by_rank)), map(self.on_device, loaded)
         is_measured = _is_multiple(learner.steps, self.settings.measure_every)
         is_compared = _is_multiple(learner.steps, self.settings.compare_every)
         meter = None
@@ -201,7 +204,7 @@ class Trainer:
         with aside(self.device, self.seed, steps_before + self.step, ranks.index(), split == "test"):
             own, own_counts, classes = [], [], Counter[int]()
             for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
-                inputs, targets = self._on_device(batch)
+                inputs, targets = self.on_device(batch)
                 output = forward(model, inputs, self.settings.autocast, self.device)
                 own.append(objective.rows(predictions(output), targets))
                 own_counts.append(counted_targets(objective, batch[1]))

@@ -15,7 +15,9 @@ def search(table, value, rounding):
     above = min((i for i, entry in enumerate(table) if entry >= value), default=len(table) - 1)
     if rounding in ("floor", "ceil", "toward_zero"):
         return table[below if rounding == "floor" or (rounding == "toward_zero" and value > 0) else above]
-    tie_break = (lambda i: i % 2) if rounding == "nearest" else (lambda i: -abs(table[i]))
+    tie_break = {"nearest": lambda i: i % 2, "nearest_away": lambda i: -abs(table[i]), "nearest_up": lambda i: -i}[
+        rounding
+    ]
     return table[min(below, above, key=lambda i: (abs(Fraction(table[i]) - Fraction(value)), tie_break(i)))]
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import pickle
 from fractions import Fraction
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 ROUND = {
     "nearest": round,
     "nearest_away": lambda t: math.trunc(t + Fraction(1 if t > 0 else -1, 2)),
+    "nearest_up": lambda t: math.floor(t + Fraction(1, 2)),
     "toward_zero": math.trunc,
     "floor": math.floor,
     "ceil": math.ceil,
@@ -47,7 +49,9 @@ def test_matches_rational_arithmetic(rounding, overflow, bits, frac_bits, signed
     assert_same(codec(x), torch.tensor([exact(value, codec) for value in x.tolist()]))
 
 
-@pytest.mark.parametrize("name", ["q16.16", "uq32.0:floor", "q1.31:wrap", "q20.12:ceil:nosat"])
+@pytest.mark.parametrize(
+    "name", ["q16.16", "uq32.0:floor", "q1.31:wrap", "q20.12:ceil:nosat", "q24.24:rhu", "uq1.40:wrap"]
+)
 def test_wide_formats_are_exact_in_float64(name):
     codec = qgrad.codec(name)
     x = torch.randn(300, dtype=torch.float64) * 2.0 ** (codec.int_bits - 1)
@@ -109,3 +113,21 @@ def test_is_a_frozen_value():
     assert {codec: 1}[pickle.loads(pickle.dumps(codec))] == 1
     with pytest.raises(AttributeError):
         codec.frac_bits = 3
+
+
+def test_symmetric_saturation_leaves_out_the_lowest_code():
+    x = torch.tensor([-9, -2, -1.75, 1.75, 9])
+    codec = qgrad.codec("q2.2:sym")
+    assert codec(x).tolist() == [-1.75, -1.75, -1.75, 1.75, 1.75]
+    assert codec.clipped(x).tolist() == [True, True, False, False, True]
+    with pytest.raises(qgrad.SettingError, match="needs a signed format"):
+        qgrad.codec("uq2.2:sym")
+
+
+def test_the_word_length_in_the_place_of_frac_bits():
+    codec = qgrad.FixedPoint(int_bits=3, bits=8)
+    assert codec == qgrad.codec("q3.5") == qgrad.FixedPoint(3, 5, bits=8) == qgrad.codec(codec.fields())
+    assert qgrad.FixedPoint(bits=6) == qgrad.codec({"kind": "fixed_point", "bits": 6}) == qgrad.codec("q4.2")
+    assert dataclasses.replace(codec, int_bits=4) == qgrad.codec("q4.5")
+    with pytest.raises(qgrad.SettingError, match="bits=8 is not int_bits=4 plus frac_bits=12"):
+        qgrad.FixedPoint(4, 12, bits=8)

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("ig
 
 MODES = dict(
     zip(
-        DETERMINISTIC,
+        DETERMINISTIC[:-1],
         [
             gfloat.RoundMode[name]
             for name in ("TiesToEven", "TiesToAway", "TowardZero", "TowardNegative", "TowardPositive")
@@ -57,7 +57,17 @@ def rounded_by_gfloat(info, x, rounding="nearest", saturate=True):
     return torch.from_numpy(gfloat.round_ndarray(info, x.double().numpy(), MODES[rounding], sat=saturate))
 
 
-@pytest.mark.parametrize("rounding", DETERMINISTIC)
+@pytest.mark.parametrize("name", ["e4m3", "e2m1"])
+def test_ties_toward_plus_infinity_mirror_those_of_the_other_sign(name):
+    """gfloat has no such mode. Over zero it is ties away; under zero, a tie goes as a value just over it does."""
+    x = probes(REFERENCES[name], torch.float32).double()
+    lifted = torch.where(x < 0, x * (1 - 2.0**-40), x)
+    assert_same(
+        qgrad.codec(f"{name}:rhu")(x.float()), rounded_by_gfloat(REFERENCES[name], lifted, "nearest_away", True).float()
+    )
+
+
+@pytest.mark.parametrize("rounding", MODES)
 @pytest.mark.parametrize("name", REFERENCES)
 def test_matches_gfloat(name, rounding):
     info = REFERENCES[name]

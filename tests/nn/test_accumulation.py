@@ -45,6 +45,7 @@ def whole_steps(x, step, rounding, threshold, even=0):
     away = {
         "nearest": rest > 0.5 or (rest == 0.5 and whole % 2 != even),
         "nearest_away": rest >= 0.5,
+        "nearest_up": rest > 0.5 or (rest == 0.5 and x > 0),
         "toward_zero": False,
         "floor": rest > 0 and x < 0,
         "ceil": rest > 0 and x > 0,
@@ -273,6 +274,6 @@ def test_bad_input_is_named():
     for other in (torch.ones(3, 2), torch.ones(()), torch.ones(3, 2, 2)):
         with pytest.raises(ValueError, match="cannot multiply the shapes"):
             qgrad.matmul(x.expand(2, 2, 2), other, "fp16")
-    for a, b, words in [(x, x.half(), "one dtype"), (x.double(), x.double(), "float64"), (x.int(), x.int(), "int32")]:
+    for a, b, words in [(x, x.half(), "one dtype"), (x.int(), x.int(), "int32")]:
         with pytest.raises(TypeError, match=words):
             qgrad.matmul(a, b, "fp16")

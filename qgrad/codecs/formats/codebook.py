@@ -128,6 +128,7 @@ def _threshold(rounding: str, below: float, above: float, index: int, dtype: tor
     point, inclusive = {
         "nearest": (middle, index % 2 == 1),
         "nearest_away": (middle, middle >= 0),
+        "nearest_up": (middle, True),
         "ceil": (below, False),
     }.get(rounding, (above, True))
     point = point if inclusive else math.nextafter(point, math.inf)

@@ -48,7 +48,7 @@ class RoundingCodec(Codec):
     """A codec with a rounding mode.
 
     Args:
-        rounding: nearest (ties to even), stochastic, nearest_away, toward_zero, floor or ceil.
+        rounding: nearest (ties to even), stochastic, nearest_away, nearest_up, toward_zero, floor or ceil.
         random_bits: How many random bits stochastic rounding takes, 1 to 23; by default all 23.
     """
 

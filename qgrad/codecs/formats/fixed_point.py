@@ -1,7 +1,10 @@
 """Fixed point."""
 
+import functools
+import inspect
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 
@@ -13,17 +16,47 @@ from qgrad.registry import register
 
 # Keeps the step and the range well inside float32.
 _FARTHEST_POINT = 100
+_MOST_BITS = 48  # a float64 then has two more to round by, even where a sum overshoots before it wraps
+
+
+def _or_by_word_length(cls: Any) -> Any:
+    """Adds the argument `bits`. It is no field, so that a copy with another `int_bits` keeps its `frac_bits`."""
+    by_fields = cls.__init__
+    signature = inspect.signature(by_fields)
+
+    @functools.wraps(by_fields)
+    def __init__(self: Any, *args: Any, bits: int | None = None, **kwargs: Any) -> None:
+        if bits is not None:
+            given = signature.bind(self, *args, **kwargs).arguments
+            int_bits, frac_bits = given.get("int_bits", cls.int_bits), given.get("frac_bits")
+            check_whole("bits", bits, 1, _MOST_BITS)
+            check_whole("int_bits", int_bits, -_FARTHEST_POINT, _FARTHEST_POINT)
+            if "frac_bits" not in given:
+                kwargs["frac_bits"] = bits - int_bits
+            elif frac_bits != bits - int_bits:
+                raise SettingError(
+                    f"bits={bits} is not int_bits={int_bits} plus frac_bits={frac_bits}. Give two of them."
+                )
+        by_fields(self, *args, **kwargs)
+
+    word_length = inspect.Parameter("bits", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=int | None)
+    vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), word_length])
+    __init__.__annotations__ = by_fields.__annotations__ | {"bits": int | None}
+    cls.__init__ = __init__
+    return cls
 
 
 @register("codec", "fixed_point")
+@_or_by_word_length
 @dataclass(frozen=True)
 class FixedPoint(ElementCodec):
     """Multiples of 2^-frac_bits in [-2^(int_bits-1), 2^(int_bits-1)), or in [0, 2^int_bits) if unsigned.
 
     Args:
         int_bits: Bits before the binary point, the sign among them. May be negative.
-        frac_bits: Bits after it. May be negative; the two add up to 1 to 32.
-        overflow: saturate, wrap (two's complement) or infinity.
+        frac_bits: Bits after it. May be negative; the two add up to 1 to 48.
+        overflow: saturate, symmetric (saturate, without the lowest code), wrap (two's complement) or infinity.
+        bits: The word length, in the place of `frac_bits`.
 
     >>> FixedPoint(int_bits=2, frac_bits=2)(torch.tensor([-3.0, 0.375, 2.0]))
     tensor([-2.0000,  0.5000,  1.7500])
@@ -38,13 +71,17 @@ class FixedPoint(ElementCodec):
     def __post_init__(self) -> None:
         check_whole("int_bits", self.int_bits, -_FARTHEST_POINT, _FARTHEST_POINT)
         check_whole("frac_bits", self.frac_bits, -_FARTHEST_POINT, _FARTHEST_POINT)
-        if not 1 <= self.bits <= 32:
+        if not 1 <= self.bits <= _MOST_BITS:
             raise SettingError(
                 f"int_bits={self.int_bits} and frac_bits={self.frac_bits} make {self.bits} bits; "
-                "their sum must be from 1 to 32."
+                f"their sum must be from 1 to {_MOST_BITS}."
             )
         check_flag("signed", self.signed)
-        check_choice("overflow", self.overflow, OVERFLOWS)
+        check_choice("overflow", self.overflow, (*OVERFLOWS, "symmetric"))
+        if self.overflow == "symmetric" and not (self.signed and self.bits > 1):
+            raise SettingError("overflow=symmetric needs a signed format of at least two bits.")
+        if self.scale is not None and self.bits > 32:
+            raise SettingError(f"A format under a scale has at most 32 bits, not {self.bits}.")
         super().__post_init__()
 
     @property
@@ -79,11 +116,12 @@ class FixedPoint(ElementCodec):
         def held(size: float) -> float:
             return math.floor(floor_to_dtype(size, dtype) / step) * step
 
+        is_symmetric = self.overflow == "symmetric"
         return Grid(
             bits=self.bits,
             frac_bits=self.frac_bits,
             signed=self.signed,
-            low=-held(end) if self.signed else 0.0,
+            low=-held(end - step * is_symmetric) if self.signed else 0.0,
             high=held(end - step),
-            overflow=self.overflow,
+            overflow="saturate" if is_symmetric else self.overflow,
         )

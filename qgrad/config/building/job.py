@@ -30,7 +30,7 @@ from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.optim.exchange import fixed_length_codec
 from qgrad.tasks import Data
-from qgrad.tasks.batches import call, first_batch
+from qgrad.tasks.batches import call, first_batch, moved
 from qgrad.training.console import describe_sites
 from qgrad.training.job import Job, describe_error
 from qgrad.training.learner import Exchange
@@ -167,7 +167,7 @@ def _rehearse(
             quantize_model(trial, precision.policy)
         with within("method"):
             method.check(trial, precision)
-        remark = _try_a_pass(trial, data, shows_a_pass)
+        remark = _try_a_pass(trial, data, settings, shows_a_pass)
         if packer is not None:
             packer.check(trial, precision.schedule)
         optimizer = make_optimizer(trial)
@@ -185,13 +185,13 @@ def _rehearse(
     return sites, optimizer
 
 
-def _try_a_pass(trial: nn.Module, data: Data, is_wanted: bool) -> str:
+def _try_a_pass(trial: nn.Module, data: Data, settings: TrainerSettings, is_wanted: bool) -> str:
     """Only a pass can check an axis, and find the sites of calls. Returns a remark if an optional one failed."""
     is_needed = bool(families_of(trial)) or any(quantizer.axis is not None for quantizer in quantizers_of(trial))
     try:
         if is_needed or is_wanted:
             with torch.no_grad():
-                call(trial.eval(), first_batch(data.train)[0])
+                call(trial.eval(), moved(first_batch(data.train)[0], torch.device("cpu"), settings.model_dtype))
     except Exception as error:
         if not is_needed:
             return f"\n\nWhat a pass leaves in float is not listed, since one failed: {describe_error(error)}"

@@ -141,7 +141,9 @@ def _build_rule(setting: str, node: Config, slots: Slots) -> Rule:
         fields["attention"] = {
             name: slots.quantizer(f"{setting}.attention.{name}", value, name) for name, value in attention.items()
         }
-    if "accumulate" in node:
+    if isinstance(sums := node.get("accumulate"), Mapping) and sums.keys() & OPERANDS.keys():
+        fields["accumulate"] = {name: slots.codec(f"{setting}.accumulate.{name}", own) for name, own in sums.items()}
+    elif "accumulate" in node:
         fields["accumulate"] = slots.codec(f"{setting}.accumulate", node["accumulate"])
     if node.get("matmuls") is not None:
         fields["matmuls"] = _build_matmuls(f"{setting}.matmuls", node["matmuls"], slots)

@@ -17,6 +17,7 @@ from qgrad.tasks.models.causal_lm import tokenizer_for
 from qgrad.tasks.models.hugging_face import tokenizer_of
 from qgrad.tasks.preprocessing import Characters, Tokens
 from qgrad.tasks.trained_on import TrainedOn, kept
+from qgrad.training.settings import MODEL_DTYPES
 
 
 def build_data(config: Mapping[str, Any], trained_on: TrainedOn | None = None) -> Data:
@@ -59,4 +60,8 @@ def build_model(config: Mapping[str, Any], data: Data | TrainedOn) -> nn.Module:
     )
     if not isinstance(model, nn.Module):
         raise SettingError(f"model: The constructor must return a torch.nn.Module, not {type(model).__name__}.")
-    return model
+    if (dtype := config["trainer"].get("dtype")) is None:
+        return model
+    if is_hf_lm(config) and config["model"].get("dtype", "float32") not in ("float32", dtype):
+        raise SettingError(f"trainer.dtype={dtype} would undo model.dtype={config['model']['dtype']}. Keep one.")
+    return model.to(MODEL_DTYPES[dtype])

@@ -30,6 +30,7 @@ from qgrad.training.records.base_weights import check_record
 from qgrad.training.records.preprocessing_files import load_preprocessing
 from qgrad.training.records.stored_run import StoredRun
 from qgrad.training.session import Session
+from qgrad.training.settings import MODEL_DTYPES
 from qgrad.training.trainer import Trainer
 
 
@@ -62,7 +63,8 @@ class LoadedRun:
                 f"The run has kept no preprocessing, since data={self.config['data']['kind']} declares none. Prepare "
                 "the inputs as that data set does, or give its Data a qgrad.tasks.Preprocessing."
             )
-        return moved(preprocessing.prepare(raw), next(self.model.parameters()).device)
+        dtype = MODEL_DTYPES.get(self.config["trainer"].get("dtype"))
+        return moved(preprocessing.prepare(raw), next(self.model.parameters()).device, dtype)
 
 
 def load_run(folder: str | PathLike[str], device: str | torch.device = "cpu") -> LoadedRun:

@@ -201,7 +201,10 @@ def hadamard(x: Tensor, width: int, axis: int, key: int | Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: int | Tensor) -> Tensor:
     """The product of (batches, rows, depth) and (batches, depth, columns)."""
-    dtype, a, b, target = a.dtype, plain(a), plain(b), empty((*a.shape[:2], b.shape[2]), float32)
+    dtype, target = a.dtype, empty((*a.shape[:2], b.shape[2]), torch.float64)
+    a, b = (
+        x.detach().resolve_neg().to(torch.float64, memory_format=torch.contiguous_format).contiguous() for x in (a, b)
+    )
     sizes, buffers = (*a.shape, b.shape[2], chunk or 0), addresses(a, b, target)
     _native.matmul(*work(target.numel(), key), element.record, *sizes, element.low, element.high, *buffers)
     return narrowed(target, held, dtype)

@@ -1,7 +1,8 @@
 """Matrix products under a narrow accumulator.
 
-The product of two float32s is exact in float64. Its sum with the accumulator is rounded to odd there, which keeps
-a trace of every lost bit, so that rounding on to the narrow format gives what the exact sum would have.
+The product of two float32s is exact in float64, as is that of two float64s with 53 significant bits between them. Its
+sum with the accumulator is rounded to odd there, which keeps a trace of every lost bit, so that rounding on to the
+narrow format gives what the exact sum would have.
 """
 
 import torch
@@ -33,8 +34,8 @@ def _add(total: Tensor, term: Tensor, element: Element, noise: Noise) -> Tensor:
 
 
 def narrowed(sums: Tensor, held: Element, dtype: torch.dtype) -> Tensor:
-    """Float32 `sums` in `dtype`. The cast must not round one out of range."""
-    sums = sums.to(dtype)
+    """Float64 `sums` in `dtype`, 16 bits by way of float32. The cast must not round one out of range."""
+    sums = sums if dtype is torch.float64 else sums.float().to(dtype)
     return sums if held.overflow == "infinity" else sums.clamp(held.low, held.high)
 
 
@@ -49,4 +50,4 @@ def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | N
         for k in range(start, min(start + (chunk or depth), depth)):
             partial = _add(partial, a[:, :, k, None] * b[:, None, k], element, next(noises))
         total = partial if chunk is None else _add(total, partial, element, next(noises))
-    return narrowed(total.float(), held, dtype).contiguous()
+    return narrowed(total, held, dtype).contiguous()

@@ -17,6 +17,14 @@ _SIDE = 32
 
 
 @device_function
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if pointers.dtype.element_ty == tl.float64:
+        return tl.load(pointers, mask, 0.0)
+    else:
+        return memory.load_floats(pointers, mask).to(tl.float64)
+
+
+@device_function
 def _add_to_odd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     total = a + b
     b_part = total - a
@@ -71,17 +79,21 @@ def matmul_kernel(
     partial, step_key, done = total, read_key(key, key_at), 0 * depth
     chunk_end = tl.minimum(chunk, depth)
     while done < depth:
-        left, right = memory.load_floats(a_at, row < rows), memory.load_floats(b_at, column < columns)
-        partial = _add(partial, left.to(tl.float64) * right.to(tl.float64), step_key, counter, record, FORM)
+        product = _load(a_at, row < rows) * _load(b_at, column < columns)
+        partial = _add(partial, product, step_key, counter, record, FORM)
         a_at, b_at, step_key, done = a_at + a_strides[2], b_at + b_strides[1], step_key + KEY_STEP, done + 1
         if done == chunk_end:
             total = _add(total, partial, step_key, counter, record, FORM)
             partial, step_key = tl.full((SIDE, SIDE), 0.0, tl.float64), step_key + KEY_STEP
             chunk_end = tl.minimum(chunk_end + chunk, depth)
-    sums = tl.where(chunk > 0, total, partial).to(tl.float32)
-    if FORM.overflow != "infinity":  # the dtype holds these limits, so the cast rounds no sum past them
-        sums = clamp(sums, number(held, "low"), number(held, "high"))
-    memory.store_floats(target + index, sums, (row < rows) & (column < columns))
+    sums, exists = tl.where(chunk > 0, total, partial), (row < rows) & (column < columns)
+    if target.dtype.element_ty == tl.float64:
+        tl.store(target + index, sums, exists)
+    else:
+        narrow = sums.to(tl.float32)
+        if FORM.overflow != "infinity":  # the dtype holds these limits, so the cast rounds no sum past them
+            narrow = clamp(narrow, number(held, "low"), number(held, "high"))
+        memory.store_floats(target + index, narrow, exists)
 
 
 def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | None, key: int | Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class Scope(CallWatcher):
         self.probabilities: list[Tensor] = []
         self.began_with = None if is_compiling() else _autograd_state()
 
-    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+    def saw_coding(self, x: Tensor, coded: Tensor, codec: object) -> None:
         if not self.depth and is_a_parameter(x, self.stand_ins):
             self.stand_ins.append(coded)
         if is_among(x, self.probabilities):

@@ -10,6 +10,7 @@ from qgrad.metrics.site import Site
 from qgrad.nn.conversion.convert import first_pass_of
 from qgrad.nn.conversion.survey import FloatOperation
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.packed_parameters import listed
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 from qgrad.nn.rules.selection import layers_of
@@ -31,6 +32,7 @@ class Coverage:
         float_statistics: By name, the sizes of the running statistics, which always stay in float.
         idle_rules: The rules with `ops` or `attention` that met no such call, each with the operation.
         awaits_a_pass: Whether a first pass may add sites.
+        inexact_sums: By layer, the bits that its fixed-point sums may need, where their dtype has fewer.
     """
 
     sites: list[Site]
@@ -40,6 +42,7 @@ class Coverage:
     float_statistics: dict[str, int] = field(default_factory=dict)
     idle_rules: list[tuple[str, str]] | None = None
     awaits_a_pass: bool = False
+    inexact_sums: dict[str, int] | None = None
 
     def __str__(self) -> str:
         rows = [(site.path or "(model)", _role(site), site.forward, site.backward) for site in self.sites]
@@ -56,7 +59,18 @@ class Coverage:
             parts.append(format_folded(("rule that never fired", "ops"), self.idle_rules))
         if self.awaits_a_pass:
             parts.append("The sites of ops, attention and per_call appear in the first pass.")
+        if self.inexact_sums:
+            parts.append(self.describe_inexact_sums())
         return "\n\n".join(parts)
+
+    def describe_inexact_sums(self) -> str:
+        """Which layers may differ from integer arithmetic, and the way out."""
+        sums = self.inexact_sums or {}
+        names = listed([path or "(model)" for path in sums])
+        return (
+            f"The fixed-point sums of {names} may need {max(sums.values())} bits, more than their dtype holds, so a "
+            "last bit can differ from a chip's.\nFor exact sums, use trainer.dtype=float64 or model.double()."
+        )
 
     def _left_in_float(self) -> list[tuple[str, str]]:
         by_layer: dict[str, dict[str, None]] = {}
@@ -89,9 +103,8 @@ def coverage(model: nn.Module) -> Coverage:
     statistics = {name: x.numel() for name, x in buffers}
     if first is None or first.operations is None:
         return Coverage(sites(model), left, unfired, None, statistics, None, bool(families_of(model)))
-    return Coverage(
-        sites(model), left | first.parameters, unfired, first.operations, statistics, first.idle_rules(model)
-    )
+    found = first.operations, statistics, first.idle_rules(model)
+    return Coverage(sites(model), left | first.parameters, unfired, *found, inexact_sums=dict(first.inexact_sums))
 
 
 def _float_parameters(module: Any) -> dict[str, int]:

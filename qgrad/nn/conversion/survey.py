@@ -4,16 +4,19 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import ismethod
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from qgrad.codecs.base import Codec
+from qgrad.codecs.capacity import holds
 from qgrad.common.torch_private import (
     base_of,
     forward_hooks,
@@ -65,7 +68,10 @@ class FirstPass:
         expected: The rules with `ops` or `attention` that must fire, each with an operation.
         operations: What stayed in float; None before the first eager pass.
         parameters: By name, the sizes of those that a module other than their own multiplied in float.
+        inexact_sums: By layer, the bits that its fixed-point sums may need, where their dtype has fewer.
     """
+
+    inexact_sums: Mapping[str, int] = MappingProxyType({})
 
     def __init__(self, expected: list[tuple[str, str]]) -> None:
         self.expected = expected
@@ -105,6 +111,7 @@ class FirstPass:
         self._survey = None
         if sys.exception() is survey.error_at_start:
             self.operations, self.parameters = list(dict.fromkeys(survey.notes.values())), survey.parameters
+            self.inexact_sums = survey.inexact_sums
             if survey.is_causal or says_it_is_causal(model):
                 warn_if_it_sees_the_future(model, survey.positions)
             if idle := self.idle_rules(model):
@@ -134,6 +141,9 @@ class _Survey(CallWatcher):
         self.parameters: dict[str, int] = {}
         self.coded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.sums: dict[int, tuple[weakref.ref[Tensor], object]] = {}
+        self.fixed_point_bits = WeakTensorKeyDictionary()
+        """The significant bits of the tensors that are in fixed point."""
+        self.inexact_sums: dict[str, int] = {}
         self.hooks: list[Any] = []
         self.stepped_aside = self.is_causal = False
         self.positions: int | None = None
@@ -166,9 +176,19 @@ class _Survey(CallWatcher):
             self.stepped_aside = False
             push_function_mode(self)
 
-    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+    def saw_matmuls(self, matmuls: Any, x: Tensor, weight: Tensor, result: Tensor, summed: int) -> None:
+        if not is_compiling() and (own := matmuls.accumulator_of("output")) and own.codec.fixed_point_step:
+            self._note_sums(matmuls.path, own.codec.significant_bits, x.dtype)
+
+    def _note_sums(self, path: str, bits: int, dtype: torch.dtype) -> None:
+        if not holds(dtype, bits):
+            self.inexact_sums[path] = max(bits, self.inexact_sums.get(path, 0))
+
+    def saw_coding(self, x: Tensor, coded: Tensor, codec: Codec) -> None:
         if not is_compiling():
             self.coded[id(coded)] = coded
+            if codec.fixed_point_step is not None:
+                self.fixed_point_bits[coded] = codec.significant_bits
             result, note = self.sums.get(id(x), (None, None))
             if result is not None and result() is x:
                 self.notes.pop(note, None)
@@ -195,18 +215,22 @@ class _Survey(CallWatcher):
             for x in result if isinstance(result, tuple) else [result]:
                 if isinstance(x, Tensor) and self._is_coded(source):
                     self.coded[id(x)] = x
+                    parts = source if isinstance(source, list | tuple) else [source]
+                    if all(part in self.fixed_point_bits for part in parts):
+                        self.fixed_point_bits[x] = max(self.fixed_point_bits[part] for part in parts)
             return
         if name in ATTENTION:
             self.notes[object()] = FloatOperation(self._caller()[0], "attention")
         elif operation in PRODUCTS:
-            self._note_product(Call(function, name, args, kwargs))
+            self._note_product(Call(function, name, args, kwargs), result)
         elif operation in ("add", "sub") and len(Call(function, name, args, kwargs).operands) == 2:
             self.notes[note := object()] = FloatOperation(self._caller()[0], operation)
             self.sums[id(result)] = weakref.ref(result), note
         if result is source and name.rstrip("_") != name:  # changed in place
             self.coded.pop(id(result), None)
+            self.fixed_point_bits.pop(result, None)
 
-    def _note_product(self, call: Call) -> None:
+    def _note_product(self, call: Call, result: Any) -> None:
         (path, module), uncoded = self._caller(), [each for each in call.factors if not self._is_coded(each.tensor)]
         own = {id(parameter) for parameter in module.parameters(recurse=False)} if module is not None else set()
         is_layers_own = bool(own) and (call.operation in ("linear", "conv") or call.name == "addmm")
@@ -214,6 +238,11 @@ class _Survey(CallWatcher):
             parameter = base_of(factor.tensor)
             if factor.is_parameter and id(parameter) not in own and id(parameter) in self.names:
                 self.parameters[self.names[id(parameter)]], is_layers_own = parameter.numel(), False
+        factors = [each.tensor for each in call.factors]
+        if len(factors) == 2 and all(x in self.fixed_point_bits for x in factors) and factors[0].dim():
+            summed = factors[1].shape[1:].numel() if call.operation == "conv" else factors[0].shape[-1]
+            bits = sum(self.fixed_point_bits[x] for x in factors) + (summed - 1).bit_length()
+            self._note_sums(path, bits, result.dtype)
         if is_layers_own:
             uncoded = [each for each in uncoded if each is call.factors[0] or each.place == call.factors[0].place]
         if uncoded:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qgrad.common.torch_private import AnyConvolution, run_while_tracing
 from qgrad.nn.calls.layer_calls import CALLS
 from qgrad.nn.products.matmuls import MATMULS
+from qgrad.nn.products.recipes import OPERANDS
 from qgrad.nn.quantizers.quantizer import quantizers_of
 
 _TF32_BITS = 11
@@ -27,7 +28,7 @@ def exposure_of(layer: Any, quantizers: Mapping[str, Any]) -> Exposure | None:
     """What TF32 would disturb in a layer with these `quantizers`, if anything."""
     if (matmuls := quantizers.get(MATMULS)) is not None:
         # Its convolutions are matmuls too. A narrow accumulator forms its own products.
-        return ("matmul", f"the matmuls of '{matmuls.path}'") if matmuls.accumulator is None else None
+        return None if all(map(matmuls.accumulator_of, OPERANDS)) else ("matmul", f"the matmuls of '{matmuls.path}'")
     kind = _kind_of_product(layer)
     for quantizer in (q for name, each in quantizers.items() if name != CALLS for q in quantizers_of(each)):
         for codec in (quantizer.forward_codec, quantizer.backward_codec):

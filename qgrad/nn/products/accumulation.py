@@ -1,43 +1,52 @@
 """Matrix products whose running sums are held in a narrow format."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qgrad.codecs.formats.element import KernelCodec
 from qgrad.codecs.names.building import CodecLike, codec
-from qgrad.errors import SettingError, check_whole, within
+from qgrad.errors import SettingError, check_choice, check_whole, within
 from qgrad.kernels import dispatch
 from qgrad.kernels.random import Key, offset_key
 from qgrad.metrics.reporting import is_heard, report_sums
 from qgrad.metrics.site import Site
 from qgrad.nn.products.operands import MatmulSite
+from qgrad.nn.products.recipes import OPERANDS
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_SUMS = 2**32 - 1  # each has its own 32-bit counter of random bits
 _BACKWARD_STEPS = 1 << 40, 1 << 41  # where the keys of the two gradients start, far past the product's own
 
 
 @dataclass(frozen=True)
 class NarrowAccumulator:
-    """The format of a running sum, and the length of the sums that are formed first."""
+    """The format of a running sum, and the length of the sums that are formed first.
+
+    Attributes:
+        starts_at_the_bias: A layer's bias is the first term of its sums, and its gradient is such a sum too.
+    """
 
     codec: KernelCodec
     chunk: int | None
+    starts_at_the_bias: bool = False
+
+    def after(self, bias: Tensor, a: Tensor, b: Tensor) -> tuple["NarrowAccumulator", Tensor, Tensor]:
+        """An accumulator and factors whose sums begin with the (..., 1, columns) `bias`, in a chunk of its own."""
+        chunk = self.chunk and min(self.chunk, max(a.shape[-1], 1))
+        a = functional.pad(a, (chunk or 1, 0), value=1.0)
+        b = torch.cat([functional.pad(bias.to(b.dtype), (0, 0, 0, (chunk or 1) - 1)), b], -2)
+        return NarrowAccumulator(self.codec, chunk), a, b
 
     def multiply(self, a: Tensor, b: Tensor, matmul: str, key: Key = None, owner: MatmulSite | None = None) -> Tensor:
         """The product of matrices whose batch axes broadcast, outside autograd.
 
         The Meter learns which of a product's three matmuls this is, and at the site of which `owner`.
         """
-        if a.dtype not in _DTYPES:
-            raise TypeError(
-                f"A narrow accumulator takes float16, bfloat16 and float32 tensors, whose products it can form "
-                f"exactly, not {a.dtype}. Convert with .float()."
-            )
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         shape = (*batch, a.shape[-2], b.shape[-1])
         if math.prod(shape) > _MOST_SUMS:
@@ -66,6 +75,27 @@ def as_accumulator(accumulate: CodecLike, chunk: int | None) -> NarrowAccumulato
     if chunk is not None:
         check_whole("chunk", chunk, 1, 2**32)
     return NarrowAccumulator(code, chunk)
+
+
+Accumulators = NarrowAccumulator | dict[str, NarrowAccumulator]
+"""One for all three matmuls of a layer, or by the name of each that has one."""
+
+
+def as_accumulators(
+    accumulate: CodecLike | Mapping[str, CodecLike | None], chunk: int | None, bias_in_sum: bool
+) -> Accumulators:
+    """Those of a rule, which may give each matmul a format of its own."""
+    if not isinstance(accumulate, Mapping) or "kind" in accumulate:
+        return replace(as_accumulator(accumulate, chunk), starts_at_the_bias=bias_in_sum)
+    found = {}
+    for matmul, own in accumulate.items():
+        check_choice("accumulate", matmul, OPERANDS)
+        if own is not None:
+            with within(matmul):
+                found[matmul] = replace(as_accumulator(own, chunk), starts_at_the_bias=bias_in_sum)
+    if not found or (bias_in_sum and "output" not in found):
+        raise SettingError(f"accumulate={dict(accumulate)} needs a format for {'output' if found else 'some matmul'}.")
+    return found
 
 
 class _Product(torch.autograd.Function):
@@ -111,7 +141,8 @@ def matmul(a: Tensor, b: Tensor, accumulate: CodecLike, chunk: int | None = None
     """`a @ b`, with each running sum rounded to `accumulate` after every product, in index order.
 
     A product is exact, and is added with one rounding, as by a fused multiply-add. Shapes and broadcasting are
-    those of `torch.matmul`. The two products of the backward pass use the same accumulator.
+    those of `torch.matmul`. The two products of the backward pass use the same accumulator. Only float64 operands
+    give a result that holds every bit of a wide one; their products are exact up to 53 bits.
 
     Args:
         accumulate: Fixed point or a minifloat without a scale, in any rounding and overflow mode.

@@ -14,9 +14,9 @@ from qgrad.common.torch_private import never_compiled, padding_of
 from qgrad.kernels import dispatch
 from qgrad.metrics.reporting import parameter_listeners
 from qgrad.nn.packing.deferred import Deferred, values_of
-from qgrad.nn.products.accumulation import NarrowAccumulator
+from qgrad.nn.products.accumulation import Accumulators, NarrowAccumulator
 from qgrad.nn.products.lowering import Batched, Dense, Factor, Layout, Patches
-from qgrad.nn.products.operands import MatmulSite, OperandSite
+from qgrad.nn.products.operands import MatmulSite, OperandSite, SumSite
 from qgrad.nn.products.recipes import OPERANDS, Matmuls
 from qgrad.nn.quantizers.ranges import histories_of
 from qgrad.nn.quantizers.watchers import unwatched, watchers
@@ -33,7 +33,7 @@ class LayerMatmuls(nn.Module):
     _from_forward: frozenset[str] = frozenset()
     """The tensors, of input and weight, that the backward matmuls take as the forward one coded them."""
 
-    def __init__(self, path: str, matmuls: Matmuls, accumulator: NarrowAccumulator | None) -> None:
+    def __init__(self, path: str, matmuls: Matmuls, accumulator: Accumulators | None) -> None:
         super().__init__()
         self.path, self.accumulator, self.has_run = path, accumulator, False
         self._hadamard_widths = {name: op.hadamard for name, _, op in matmuls.operands() if op.hadamard}
@@ -42,9 +42,12 @@ class LayerMatmuls(nn.Module):
         for name, tensor, operand in matmuls.operands():
             if operand.codec is not None:
                 self.add_module(f"{name}_{tensor}", OperandSite(path, name, tensor, operand))
-        if accumulator is not None:
-            options = f"chunk {accumulator.chunk}" if accumulator.chunk else ""
-            self.accumulate = MatmulSite(path, "accumulate", accumulator.codec, accumulator.codec, options)
+        if isinstance(accumulator, dict):
+            for name, own in accumulator.items():
+                self.add_module(f"{name}_accumulate", SumSite(path, name, own.codec, _options_of(own)))
+        elif accumulator is not None:
+            codec = accumulator.codec
+            self.accumulate = MatmulSite(path, "accumulate", codec, codec, _options_of(accumulator))
         self._histories = histories_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,6 +74,21 @@ class LayerMatmuls(nn.Module):
         """The codec that the forward matmul reads the weight in, in squares if it does so."""
         site: Any = self._modules.get("output_weight")
         return None if site is None else site.codec
+
+    def accumulator_of(self, matmul: str) -> NarrowAccumulator | None:
+        """That of one matmul, in the codec that its site has now."""
+        given = self.accumulator.get(matmul) if isinstance(self.accumulator, dict) else self.accumulator
+        if given is None:
+            return None
+        codec: Any = self._site_of_sums(matmul).forward_codec or self._site_of_sums(matmul).backward_codec
+        return given if codec is given.codec else replace(given, codec=codec)
+
+    def _site_of_sums(self, matmul: str) -> Any:
+        return self._modules[f"{matmul}_accumulate" if isinstance(self.accumulator, dict) else "accumulate"]
+
+    def sums_the_bias(self, matmul: str) -> bool:
+        """Whether the accumulator of the output takes in the bias, or that of `weight_grad` forms its gradient."""
+        return (accumulator := self.accumulator_of(matmul)) is not None and accumulator.starts_at_the_bias
 
     def stored_weight_codec(self, weight: Tensor) -> Codec | None:
         """`forward_weight_codec` with its delayed range. None if the weight is rotated first."""
@@ -170,17 +188,25 @@ class LayerMatmuls(nn.Module):
         wide = matrix.to(torch.promote_types(weight.dtype, torch.float32))
         return layout.as_weight(site.code(wide, summed, weight, training=False), weight)
 
-    def multiply(self, matmul: str, factors: list[Factor]) -> Tensor:
-        """The product of coded factors."""
+    def multiply(self, matmul: str, factors: list[Factor], bias: Tensor | None = None) -> Tensor:
+        """The product of coded factors. Its sums start at `bias`, if that is given."""
         coded = [
             matrix if summed == wanted else matrix.mT
             for (matrix, summed), wanted in zip(factors, (-1, -2), strict=True)
         ]
-        if self.accumulator is None:
+        if (accumulator := self.accumulator_of(matmul)) is None:
             return torch.matmul(*coded)
-        codec: Any = self.accumulate.forward_codec  # the site's, which may have been changed
-        accumulator = self.accumulator if codec is self.accumulator.codec else replace(self.accumulator, codec=codec)
-        return accumulator.multiply(coded[0], coded[1], matmul, owner=self.accumulate)
+        a, b = coded
+        if bias is not None:
+            accumulator, a, b = accumulator.after(values_of(bias).reshape(*b.shape[:-2], 1, -1), a, b)
+        return accumulator.multiply(a, b, matmul, owner=self._site_of_sums(matmul))
+
+    def bias_gradient(self, gradient: Tensor) -> Tensor:
+        """The sum over all but the features, which are on axis 1."""
+        if not self.sums_the_bias("weight_grad"):
+            return gradient.sum((0, *range(2, gradient.dim())))
+        rows = gradient.transpose(0, 1).flatten(1).to(torch.promote_types(gradient.dtype, torch.float32))
+        return self.multiply("weight_grad", [Factor(rows, -1), Factor(rows.new_ones(rows.shape[1], 1), -2)])[:, 0]
 
     def _load_site(
         self, state_dict: dict[str, Any], prefix: str, device: torch.device | None, missing: list[str]
@@ -196,20 +222,25 @@ class LayerMatmuls(nn.Module):
         return ", ".join(f"{site.role}=({site.extra_repr()})" for site in self.children())
 
 
+def _options_of(accumulator: NarrowAccumulator) -> str:
+    options = [accumulator.chunk and f"chunk {accumulator.chunk}", accumulator.starts_at_the_bias and "with the bias"]
+    return ", ".join(map(str, filter(None, options)))
+
+
 def _is_autocasting(device: str) -> bool:
     has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # torch 2.9 cannot trace that
     return has_autocast and torch.is_autocast_enabled(device)
 
 
 def _product(
-    ctx: Any, matmul: str, factors: tuple[Factor, Factor], x: Tensor, weight: Tensor
+    ctx: Any, matmul: str, factors: tuple[Factor, Factor], x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, list[Factor]]:
     """The result of one matmul in the layer's own shape, and its coded factors."""
     if _is_autocasting(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            return _product(ctx, matmul, factors, x, weight)
+            return _product(ctx, matmul, factors, x, weight, bias)
     coded = ctx.matmuls.code_operands(matmul, factors, weight, ctx.training, ctx.is_parameter)
-    return ctx.layout.arrange(matmul, ctx.matmuls.multiply(matmul, coded), x, weight), coded
+    return ctx.layout.arrange(matmul, ctx.matmuls.multiply(matmul, coded, bias), x, weight), coded
 
 
 class _ThreeMatmuls(torch.autograd.Function):
@@ -227,7 +258,9 @@ class _ThreeMatmuls(torch.autograd.Function):
     ) -> Tensor:
         ctx.matmuls, ctx.layout, ctx.training, ctx.is_parameter = matmuls, layout, matmuls.training, is_parameter
         values = values_of(weight)
-        y, (coded_input, coded_weight) = _product(ctx, "output", layout.factors("output", x, values, x), x, values)
+        first, last = (bias, None) if matmuls.sums_the_bias("output") else (None, bias)
+        factors = layout.factors("output", x, values, x)
+        y, (coded_input, coded_weight) = _product(ctx, "output", factors, x, values, first)
         rows = as_coded = None
         if "input" in matmuls._from_forward:
             rows = coded_input.matrix.detach()
@@ -243,8 +276,8 @@ class _ThreeMatmuls(torch.autograd.Function):
             ctx.save_for_backward(rows, weight, None, as_coded)
         else:
             ctx.save_for_backward(x, weight, rows, as_coded)
-        if bias is not None:
-            y += bias.view(-1, *[1] * (y.dim() - 2))
+        if last is not None:
+            y += last.view(-1, *[1] * (y.dim() - 2))
         return y.detach()  # a view made in here would refuse a following in-place op
 
     @staticmethod
@@ -268,7 +301,7 @@ class _ThreeMatmuls(torch.autograd.Function):
         return (
             product("input_grad") if for_input else None,
             product("weight_grad") if for_weight else None,
-            gradient.sum((0, *range(2, gradient.dim()))) if for_bias else None,
+            ctx.matmuls.bias_gradient(gradient) if for_bias else None,
             None,
             None,
             None,

@@ -50,6 +50,23 @@ class MatmulSite(Quantizer):
         return ", ".join(filter(None, [str(self.forward_codec or self.backward_codec), self.options]))
 
 
+class SumSite(MatmulSite):
+    """The accumulator of one of the three matmuls."""
+
+    def __init__(self, path: str, matmul: str, codec: Codec, options: str) -> None:
+        super().__init__(
+            path, f"{matmul}.accumulate", *((codec, None) if matmul == "output" else (None, codec)), options
+        )
+
+    def _change(self, forward: Codec | None, backward: Codec | None) -> None:
+        way, codec, other = ("forward", forward, backward) if self.forward_codec else ("backward", backward, forward)
+        if codec is None or other is not None or not codec.can_hold_sums:
+            raise SettingError(
+                f"{self.role} of '{self.path}' has one codec, as {way}: plain fixed point or a minifloat."
+            )
+        self.forward_codec, self.backward_codec = forward, backward
+
+
 class OperandSite(MatmulSite):
     """Codes the `tensor` (input, weight or grad) that goes into `matmul`."""
 

@@ -184,8 +184,9 @@ class Quantizer(KeepsFrozenWeight):
         if not count_function_modes():
             return self._code(x, axes, affine)
         coded = unwatched(self._code, x, axes, affine)
-        for watcher in watchers() if self.forward_codec is not None else ():
-            watcher.saw_coding(x, coded)
+        if self.forward_codec is not None:
+            for watcher in watchers():
+                watcher.saw_coding(x, coded, self.forward_codec)
         return coded
 
     def _code(self, x: Tensor, axes: Axes, affine: Affine | None) -> Tensor:

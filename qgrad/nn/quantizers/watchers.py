@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qgrad.codecs.base import Codec
 from qgrad.common.torch_private import function_modes
 
 Result = TypeVar("Result")
@@ -21,7 +22,7 @@ class CallWatcher(TorchFunctionMode):
         super().__init__()
         self.depth = 0
 
-    def saw_coding(self, x: Tensor, coded: Tensor) -> None:
+    def saw_coding(self, x: Tensor, coded: Tensor, codec: Codec) -> None:
         """A quantizer with a forward codec has turned `x` into `coded`."""
 
     def saw_matmuls(self, matmuls: nn.Module, x: Tensor, weight: Tensor, result: Tensor, summed: int) -> None:

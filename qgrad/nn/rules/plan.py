@@ -149,7 +149,7 @@ def _matrices_of(layer: Layer) -> list[str]:
 
 def _check_matmuls_effect(name: str, rule: Rule, layers: list[Layer], plan: Plan) -> None:
     planned = [plan.get(layer) for layer in layers]
-    asks_for_some = isinstance(rule.matmuls, Matmuls) or isinstance(rule.accumulate, Codec)
+    asks_for_some = isinstance(rule.matmuls, Matmuls) or isinstance(rule.accumulate, Codec | dict)
     if asks_for_some and not any(isinstance(own, dict) and MATMULS in own for own in planned):
         raise SettingError(
             f"The rule '{name}' gives matmuls or accumulate, but governs no linear, convolutional or attention layer."

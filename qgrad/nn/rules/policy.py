@@ -12,7 +12,7 @@ from qgrad.codecs.wrappers.matrices import LAYOUTS
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
 from qgrad.nn.calls.attention import TENSORS
 from qgrad.nn.calls.operations import OPERATIONS
-from qgrad.nn.products.accumulation import NarrowAccumulator, as_accumulator
+from qgrad.nn.products.accumulation import Accumulators, as_accumulators
 from qgrad.nn.products.recipes import Matmuls, MatmulsLike, as_matmuls
 from qgrad.nn.quantizers.quantizer import Quantizer, QuantizerLike, as_quantizer
 from qgrad.nn.rules.parts import PARTS
@@ -46,8 +46,10 @@ class Rule:
         weight, bias, input, output: A quantizer, or a codec, which means forward only.
         parameters: Quantizers by the name of a layer's own parameter, over and above the roles.
         matmuls: Codecs for the operands of the three matmuls of a linear or convolutional layer: `Matmuls`, or a
-            recipe's name (bf16, fp8, mxfp8, mxfp4, nvfp4 or nvfp4_nearest).
-        accumulate, chunk: The running sums of those matmuls, as in `qgrad.matmul`.
+            recipe's name, such as fp8, nvfp4 or quartet2.
+        accumulate, chunk: The running sums of those matmuls, as in `qgrad.matmul`. `accumulate` may also map
+            output, input_grad and weight_grad to a format each.
+        bias_in_sum: Start each of those sums at the bias, instead of adding that afterwards in float.
         inherit: Take the roles and options that are not given from the policy's default. None still means float.
         ops: One or more operations, such as add, matmul or gelu. The roles, matmuls and accumulate then apply to each
             such call in the `forward` of the selected modules themselves, which need no parameters. `input` covers
@@ -69,7 +71,7 @@ class Rule:
     output: QuantizerLike | _Unset | None = _UNSET
     parameters: Mapping[str, QuantizerLike | None] = field(default_factory=dict)
     matmuls: MatmulsLike | _Unset | None = _UNSET
-    accumulate: CodecLike | _Unset | None = _UNSET
+    accumulate: CodecLike | Mapping[str, CodecLike | None] | _Unset | None = _UNSET
     chunk: int | _Unset | None = _UNSET
     inherit: bool = False
     optional: bool = False
@@ -78,6 +80,7 @@ class Rule:
     per_call: bool = False
     stacked: str | None = None
     part: str | None = None
+    bias_in_sum: bool | _Unset = _UNSET
 
     def __post_init__(self) -> None:
         self._normalise("match", (str,), "a path pattern")
@@ -142,10 +145,13 @@ class Rule:
             object.__setattr__(self, "matmuls", None if matmuls == Matmuls() else matmuls)
         if self.chunk not in (_UNSET, None):
             check_whole("chunk", self.chunk, 1)
-        if (self.accumulate is not _UNSET or not self.inherit) and (accumulator := self.arithmetic()[1]):
-            object.__setattr__(self, "accumulate", accumulator.codec)
+        if self.bias_in_sum is not _UNSET:
+            check_flag("bias_in_sum", self.bias_in_sum)
+        if (self.accumulate is not _UNSET or not self.inherit) and (found := self.arithmetic()[1]):
+            codecs = {name: own.codec for name, own in found.items()} if isinstance(found, dict) else found.codec
+            object.__setattr__(self, "accumulate", codecs)
 
-    def arithmetic(self, default: "Rule | None" = None) -> tuple[Matmuls | None, NarrowAccumulator | None]:
+    def arithmetic(self, default: "Rule | None" = None) -> tuple[Matmuls | None, Accumulators | None]:
         """The operands and the accumulator of the matmuls, with what is inherited from `default`."""
 
         def setting(name: str) -> Any:
@@ -155,8 +161,10 @@ class Rule:
         accumulate = setting("accumulate")
         if accumulate is None and self.chunk not in (_UNSET, None):
             raise SettingError(f"chunk={self.chunk} has no meaning without accumulate.")
-        accumulator = None if accumulate is None else as_accumulator(accumulate, setting("chunk"))
-        return setting("matmuls"), accumulator
+        if accumulate is None and self.bias_in_sum is True:
+            raise SettingError("bias_in_sum has no meaning without accumulate.")
+        options = setting("chunk"), bool(setting("bias_in_sum"))
+        return setting("matmuls"), None if accumulate is None else as_accumulators(accumulate, *options)
 
     def named_quantizers(self) -> dict[str, Quantizer | None]:
         """`parameters`, with codecs made into quantizers."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from qgrad.codecs.capacity import warn_if_too_narrow
 from qgrad.nn.calls.layer_calls import CALLS
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.products.recipes import OPERANDS
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.rules.selection import layers_of
 from qgrad.optim.quantize import QuantizedOptimizer
@@ -54,7 +55,7 @@ def warn_of_narrowing(name: str | None, model: nn.Module, optimizer: Optimizer |
         cast = [quantizer for quantizer in of_calls if _CAST_CALLS.search(quantizer.role)]
         if isinstance(module, QuantizedLayer) and (matmuls := module.layer_matmuls) is not None:
             # It multiplies in float32, and casts only its result.
-            sums += [matmuls.accumulator.codec] if matmuls.accumulator is not None else []
+            sums += [own.codec for own in map(matmuls.accumulator_of, OPERANDS) if own is not None]
         elif _multiplies(module):
             cast += [quantizer for site in sites.values() for quantizer in quantizers_of(site)]
             operands += [stored[parameter].codec for parameter in module.parameters(False) if parameter in stored]

@@ -88,6 +88,7 @@ OTHERS = {
     "codes": lambda: dispatch.unpack_codes(dispatch.pack_codes(X > 0, 1), 1, X.numel()),
     "widest hadamard": lambda: dispatch.hadamard(X.T, 1024, -2),
     "float accumulator": lambda: qgrad.matmul(X, X.T, "fp16", 64),
+    "48-bit accumulator": lambda: qgrad.matmul(X.double(), X.T.double(), "q24.24:rhu:sym"),
     "fixed-point accumulator": lambda: qgrad.matmul(X.half(), X.T.half(), "q8.16:wrap:sr", key=1),
 }
 

@@ -45,7 +45,7 @@ def values(*shape, dtype=torch.float32):
         *("e4m3:nosub:sr4", "e8m0:nosub", "int8", "uint5@16:pos", "mxfp4:sr:pow2up", "mxint8:rtz", "nvfp4", "nf4:sr"),
         *("udyn8:sr", "dyn4:ceil", "sign@32", "smaq", "smaq:rne:clip:pos:range", "smaq:sample", "s2fp8:sr"),
         *(
-            "e4m3fnuz:nosat",
+            "e4m3fnuz:nosat:rhu",
             "int4@token:full",
             "ternary@32",
             "nvfp4:up",

@@ -1,6 +1,6 @@
 // Adds a term to a running sum with one rounding. The twin of portable/matmul.py, which explains the method.
 //
-// Sums are doubles: those hold the exact product of two floats, and every value of a 32-bit format.
+// Sums are doubles: those hold the exact product of two floats, and every value of a 48-bit format.
 #pragma once
 #include "rounding.h"
 
@@ -64,6 +64,7 @@ template <Rounding MODE> INLINE Doubles round_magnitude(Doubles size, Doubles x,
   Longs away = {};
   if constexpr (MODE == STOCHASTIC) away = rest >= threshold;
   if constexpr (MODE == NEAREST_AWAY) away = rest >= 0.5;
+  if constexpr (MODE == NEAREST_UP) away = (rest > 0.5) | ((rest == 0.5) & (x > 0.0));
   if constexpr (MODE == FLOOR) away = ((rest > 0.0) | (size == 0.0)) & (x < 0.0);
   if constexpr (MODE == CEIL) away = ((rest > 0.0) | (size == 0.0)) & (x > 0.0);
   return whole + (Doubles)(away & (Longs)doubles(1.0));

@@ -148,7 +148,7 @@ class Arguments {
     const Element& element = job.element = record<Element>();
     check_rounding(element.rounding, element.random_bits);
     require((element.kind == GRID || element.kind == FLOAT) && element.scale_rule == UNSCALED, "not an accumulator");
-    require(element.bits >= 1 && element.bits <= 32 && element.frac_bits >= -128 && element.frac_bits <= 128, "bad accumulator");
+    require(element.bits >= 1 && element.bits <= 48 && element.frac_bits >= -128 && element.frac_bits <= 128, "bad accumulator");
     job.batches = size(), job.rows = size(), job.depth = size(), job.columns = size(), job.chunk = size();
     job.low = number(), job.high = number();
     require(job.count == product(job.batches, job.rows, job.columns) && job.count >> 32 == 0, "the result is miscounted");

@@ -6,7 +6,7 @@ namespace qgrad {
 
 // The enums and the records up to Smaq mirror kernels/formats.py, which explains their fields.
 enum Kind : int32_t { GRID, FLOAT, TABLE, KINDS };
-enum Rounding : int32_t { NEAREST, STOCHASTIC, NEAREST_AWAY, TOWARD_ZERO, FLOOR, CEIL, ROUNDINGS };
+enum Rounding : int32_t { NEAREST, STOCHASTIC, NEAREST_AWAY, TOWARD_ZERO, FLOOR, CEIL, NEAREST_UP, ROUNDINGS };
 enum Overflow : int32_t { SATURATE, TO_INFINITY, WRAP };
 enum Specials : int32_t { IEEE, NAN_ONLY, NO_SPECIALS, FNUZ };
 enum ScaleRule : int32_t { UNSCALED, ABSMAX, AFFINE, POW2_FLOOR, POW2_CEIL, TWO_LEVEL, SCALE_RULES };
@@ -231,7 +231,7 @@ struct Kernels {
   void (*tally_coded)(const Job&, const void* source, Flat coded, double* partial, double* sums);
   void (*tally_round_trip)(const Job&, void* values, bool overwrite, Flat before, double* partial, double* sums, int64_t* updates);
   void (*count_updates)(const Work&, Flat before, Flat wanted, Flat kept, int64_t* counts);
-  void (*matmul)(const MatmulJob&, const float* a, const float* b, float* target);
+  void (*matmul)(const MatmulJob&, const double* a, const double* b, double* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
   void (*tally)(const Work&, const void* source, Flat coded, const uint8_t* clipped, double* partial, double* sums);
   void (*fused_step)(const StepJob&);

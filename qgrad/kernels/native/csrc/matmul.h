@@ -41,17 +41,15 @@ __attribute__((noinline)) void add_step(const MatmulJob& job, const Accumulator 
 }
 
 // `a` points at the patch's first row, and `b` at its first column. add(step, factors, terms, row_stride, sums).
-template <class Add> void multiply_patch(const MatmulJob& job, Patch patch, const float* a, const float* b, float* target, Add add) {
-  PatchRow totals[PATCH_ROWS] = {}, sums[PATCH_ROWS], terms;
+template <class Add> void multiply_patch(const MatmulJob& job, Patch patch, const double* a, const double* b, double* target, Add add) {
+  PatchRow totals[PATCH_ROWS] = {}, sums[PATCH_ROWS], terms = {};
   double factors[PATCH_ROWS];
   const int64_t chunk = job.chunk ? job.chunk : job.depth;
   for (int64_t start = 0, step = 0; start < job.depth; start += chunk) {
     memset(sums, 0, sizeof sums);
     for (int64_t k = start; k < smaller(start + chunk, job.depth); ++k) {
-      each_vector(patch.columns, [&](int64_t at, int lanes) INLINE_LAMBDA {
-        const Floats values = load(b + k * job.columns + at, lanes);
-        for (int half = 0; half < 2; ++half) terms[at / DOUBLE_LANES + half] = half_of(values, half);
-      });
+      if (patch.columns == PATCH_COLUMNS) memcpy(terms, b + k * job.columns, sizeof terms);
+      else memcpy(terms, b + k * job.columns, patch.columns * sizeof(double));
       for (int row = 0; row < patch.rows; ++row) factors[row] = a[row * job.depth + k];
       add(step++, factors, &terms, 0, job.chunk ? sums : totals);
     }
@@ -60,10 +58,10 @@ template <class Add> void multiply_patch(const MatmulJob& job, Patch patch, cons
   }
   for (int row = 0; row < patch.rows; ++row)
     for (int column = 0; column < patch.columns; ++column)
-      target[patch.first + row * job.columns + column] = float(totals[row][column / DOUBLE_LANES][column % DOUBLE_LANES]);
+      target[patch.first + row * job.columns + column] = totals[row][column / DOUBLE_LANES][column % DOUBLE_LANES];
 }
 
-void matmul(const MatmulJob& job, const float* a, const float* b, float* target) {
+void matmul(const MatmulJob& job, const double* a, const double* b, double* target) {
   const int64_t bands = ceil_div(job.rows, PATCH_ROWS), strips = ceil_div(job.columns, PATCH_COLUMNS);
   const int64_t work = smaller(job.count, PARALLEL_FROM) * smaller(job.depth, PARALLEL_FROM);
   with_accumulator(job, [&](const auto accumulator) {

@@ -224,9 +224,9 @@ PyObject* count_updates(Arguments arguments) {
 
 PyObject* matmul(Arguments arguments) {
   const MatmulJob job = arguments.matmul_job();
-  const float* a = arguments.buffer<float>(arguments.product(job.batches, job.rows, job.depth));
-  const float* b = arguments.buffer<float>(arguments.product(job.batches, job.depth, job.columns));
-  float* target = arguments.buffer<float>(job.count);
+  const double* a = arguments.buffer<double>(arguments.product(job.batches, job.rows, job.depth));
+  const double* b = arguments.buffer<double>(arguments.product(job.batches, job.depth, job.columns));
+  double* target = arguments.buffer<double>(job.count);
   return run(arguments, [&] { active->matmul(job, a, b, target); });
 }
 

@@ -18,6 +18,7 @@ template <Rounding MODE> INLINE Floats round_magnitude(Floats size, Floats x, No
   const Floats whole = round_down(size), rest = size - whole;
   if constexpr (MODE == STOCHASTIC) return rest >= noise.next() ? whole + 1.0f : whole;
   if constexpr (MODE == NEAREST_AWAY) return rest >= 0.5f ? whole + 1.0f : whole;
+  if constexpr (MODE == NEAREST_UP) return (rest > 0.5f) | ((rest == 0.5f) & (x > 0.0f)) ? whole + 1.0f : whole;
   if constexpr (MODE == FLOOR) return (rest > 0.0f) & (x < 0.0f) ? whole + 1.0f : whole;
   if constexpr (MODE == CEIL) return (rest > 0.0f) & (x > 0.0f) ? whole + 1.0f : whole;
   return whole;
@@ -36,6 +37,7 @@ template <class Body> INLINE void with_mode(Rounding rounding, Body body) {
     case NEAREST: return body(Mode<NEAREST>{});
     case STOCHASTIC: return body(Mode<STOCHASTIC>{});
     case NEAREST_AWAY: return body(Mode<NEAREST_AWAY>{});
+    case NEAREST_UP: return body(Mode<NEAREST_UP>{});
     case TOWARD_ZERO: return body(Mode<TOWARD_ZERO>{});
     case FLOOR: return body(Mode<FLOOR>{});
     default: return body(Mode<CEIL>{});

@@ -43,7 +43,7 @@ class Squeezer {
         store(tile + at, (Floats)((Words)load(tile + at, lanes) - (Words)((((Ints)load(values + at, lanes) >> 31) ^ inward) & ONE_CODE)));
       });
     }
-    const int32_t lift = rounding == NEAREST || rounding == NEAREST_AWAY ? ONE_CODE / 2 : rounding == TOWARD_ZERO ? 0 : ONE_CODE;
+    const int32_t lift = rounding == NEAREST || rounding == NEAREST_AWAY || rounding == NEAREST_UP ? ONE_CODE / 2 : rounding == TOWARD_ZERO ? 0 : ONE_CODE;
     const Words raise = uint32_t(lift + margin_) - (Words)splat(4.0f);
     const Ints twice_margin = Ints{} + 2 * margin_;
     Memo memo;

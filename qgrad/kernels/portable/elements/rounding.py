@@ -20,6 +20,8 @@ def round_magnitude(size: Tensor, x: Tensor, element: Element | Smaq, noise: Noi
         away = rest >= noise.thresholds(size, element.random_bits)
     elif element.rounding == "nearest_away":
         away = rest >= 0.5
+    elif element.rounding == "nearest_up":
+        away = (rest > 0.5) | ((rest == 0.5) & (x > 0))
     else:
         outward = x < 0 if element.rounding == "floor" else x > 0
         away = outward & ((rest > 0) | (size == 0))  # the multiple of a tiny x may have underflowed

@@ -94,6 +94,8 @@ def round_magnitude(size: tl.tensor, x: tl.tensor, threshold: tl.tensor, ROUNDIN
             away = size - whole >= threshold
         elif ROUNDING == "nearest_away":
             away = size - whole >= 0.5
+        elif ROUNDING == "nearest_up":
+            away = (size - whole > 0.5) | ((size - whole == 0.5) & (x > 0))
         else:
             tl.static_assert(ROUNDING == "floor" or ROUNDING == "ceil")
             away = (x < 0 if ROUNDING == "floor" else x > 0) & ((size > whole) | (size == 0))
