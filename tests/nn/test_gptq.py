@@ -260,11 +260,16 @@ def test_a_packed_layer_keeps_no_scales_of_weights_that_it_once_loaded():
 
 
 @pytest.mark.parametrize(
-    "more", ["policy.pack_frozen=true", "policy.default.weight={forward:uint2@channel,observer:minmax}"]
+    "more",
+    [
+        "policy.pack_frozen=true",
+        "+policy.rules.seen={match:fc1,weight:{forward:uint2@channel,backward:null,observer:minmax}}",
+    ],
 )
 def test_a_run_that_is_packed_or_observed_is_taken_up_as_it_was(cli, more):
     task = "model=mlp", "policy=linear_only", "quantizer.forward=uint2@channel"
     run = cli(*task, more, "method=gptq", steps=20)
+    assert run.status == 0, run.err
     loss = run.summary()["val/loss"]
     assert cli("eval", str(run.folder)).summary()["val/loss"] == loss
     same = [] if "pack" in more else [more]

@@ -23,5 +23,5 @@ def share_packed_weights(wrapper: Any, model: nn.Module) -> None:
         distributed.broadcast(length, group=group, group_src=0)
         stored = held.stored if distributed.get_rank(group) == 0 else held.stored.new_empty(int(length))
         distributed.broadcast(stored, group=group, group_src=0)
-        packed, _, has_fixed_scales = from_record(stored, [held.coding.codec])
-        held.take(packed, has_fixed_scales)
+        code, _, has_fixed_scales = from_record(stored, [held.coding.codec])
+        held.take(code, has_fixed_scales)
