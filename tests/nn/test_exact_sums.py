@@ -139,7 +139,5 @@ def test_word_lengths_and_accumulators_from_the_command_line(cli):
     )
     assert "output.accumulate (with the bias)" in run.out
     assert "Give two of them" in cli("quantizer.forward.bits=6", "quantizer.forward.frac_bits=6").err
-    assert (
-        cli("trainer.dtype=bfloat16", "quantizer=fp8").summary()["memory/weights_bytes"] * 2
-        == cli("quantizer=fp8").summary()["memory/weights_bytes"]
-    )
+    narrow = cli("trainer.dtype=bfloat16", "quantizer=fp8")
+    assert {x.dtype for x in qgrad.load_run(narrow.folder).model.parameters()} == {torch.bfloat16}
