@@ -37,8 +37,9 @@ def test_one_layer_gets_the_weights_of_the_definition():
     scales = (layer.weight.detach().view(5, 9, 16).abs().amax(2) / 3).repeat_interleave(16, 1)
     expected = optimal_brain_quantizer(layer.weight, x, scales)
     qgrad.gptq(layer, x.split(100), Rule(weight="int3@16"))
-    torch.testing.assert_close(layer.weight.detach(), expected)
-    assert_same(layer.coded_parameter("weight").detach(), layer.weight.detach())
+    torch.testing.assert_close(layer.coded_parameter("weight").detach(), expected)
+    offsets = (layer.weight - expected) / scales  # spread over the step, so that fine-tuning can flip codes
+    assert offsets[offsets.abs() < 0.5].std().item() == pytest.approx(12**-0.5, rel=0.1)
 
 
 def output_errors(model, x, rule):
@@ -66,7 +67,7 @@ def test_any_element_codec_gains_and_its_file_holds_just_those_weights(name, tmp
     qgrad.save_packed(fresh, tmp_path / "b")
     assert (tmp_path / "b").stat().st_size == (tmp_path / "a").stat().st_size
     qgrad.load_packed(again := nn.Linear(48, 24), tmp_path / "b")
-    assert torch.equal(again.weight, solved.weight)
+    assert torch.equal(again.weight, solved.coded_parameter("weight"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -74,14 +75,14 @@ def test_other_dtypes(dtype):
     solved, nearest, own = output_errors(
         nn.Linear(32, 8).to(dtype), correlated(200, 32).to(dtype), Rule(weight="int3@8")
     )
-    assert own < 0.6 * nearest and torch.equal(solved.coded_parameter("weight"), solved.weight)
+    assert own < 0.6 * nearest
 
 
 def test_a_grouped_convolution():
     x = torch.randn(16, 4, 12, 12).cumsum(2).cumsum(3)
     layer = nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2, padding_mode="reflect")
     solved, nearest, own = output_errors(layer.to(memory_format=torch.channels_last), x, Rule(weight="int3@channel"))
-    assert own < 0.3 * nearest and torch.equal(solved.coded_parameter("weight"), solved.weight)
+    assert own < 0.3 * nearest
 
 
 class Unlisted(nn.Module):
@@ -155,10 +156,11 @@ def test_the_result_survives_copies_packing_and_fine_tuning():
             model.state_dict()
         )
     layer = model.blocks[0].fc1
-    before, optimizer = layer.weight.detach().clone(), torch.optim.Adam(model.parameters(), lr=1e-5)
+    before, optimizer = layer.coded_parameter("weight").detach(), torch.optim.Adam(model.parameters(), lr=1e-3)
     model.train()(tokens).square().sum().backward()
     optimizer.step()
-    assert not torch.equal(layer.weight, before) and torch.equal(layer.coded_parameter("weight"), before)
+    kept = (layer.coded_parameter("weight") == before).float().mean()  # which new scales would not allow
+    assert 0.8 < kept < 0.99
 
 
 @pytest.mark.parametrize(
@@ -167,7 +169,7 @@ def test_the_result_survives_copies_packing_and_fine_tuning():
 def test_a_singular_hessian_is_damped_further_and_told(x, damping):
     with pytest.warns(UserWarning, match="singular, so they were damped by up to"):
         layer = qgrad.gptq(nn.Linear(16, 4), [x], Rule(weight="int4"), damping=damping)
-    assert layer.weight.abs().max() <= 0.25
+    assert layer.coded_parameter("weight").abs().max() <= 0.25
 
 
 def test_what_it_leaves_is_named():
@@ -225,7 +227,7 @@ def solved_layer(weight="uint3@8"):
 
 def test_the_scales_stay_while_their_weights_and_codec_do():
     layer, _, x = solved_layer()
-    y = nn.functional.linear(x, layer.weight, layer.bias)
+    y = nn.functional.linear(x, layer.coded_parameter("weight"), layer.bias)
     layer.load_state_dict({"bias": layer.bias}, strict=False)
     assert torch.equal(layer(x), y)
     assert torch.equal(qgrad.set_policy(layer, Rule(weight=qgrad.Quantizer("uint3@8", "bf16")))(x), y)
@@ -238,7 +240,7 @@ def test_the_scales_stay_while_their_weights_and_codec_do():
 @pytest.mark.parametrize("way", ["state_dict", "file", "both"])
 def test_the_scales_come_back_out_of_packed_weights(way, tmp_path):
     layer, fresh, _ = solved_layer()
-    wanted, packed = layer.weight.detach().clone(), qgrad.pack_weights(layer.requires_grad_(False))
+    wanted, packed = layer.coded_parameter("weight").detach(), qgrad.pack_weights(layer.requires_grad_(False))
     if way == "state_dict":
         fresh.load_state_dict(packed.state_dict())
     else:

@@ -19,7 +19,7 @@ _BATCH = 128  # inputs whose errors reach the later ones in one matmul
 
 
 def solve(weights: Tensor, hessian: Tensor, rounder: Rounder, damping: float) -> tuple[Tensor, float]:
-    """The rounded (inputs, outputs) `weights`, and the damping that it took."""
+    """Each of the (inputs, outputs) `weights` as it stood when it was rounded, and the damping that it took."""
     order = hessian.diagonal().argsort(descending=True, stable=True)
     factor, damping = _inverse_factor(hessian[order][:, order], damping)
     weights, factor = weights[order], (factor / factor.diagonal()[:, None]).to(weights.dtype)
@@ -28,9 +28,8 @@ def solve(weights: Tensor, hessian: Tensor, rounder: Rounder, damping: float) ->
         own, round_input = weights[start:stop], rounder(order[start:stop])
         errors = torch.empty_like(own)
         for at in range(stop - start):
-            wanted = torch.addmv(own[at], errors[:at].T, factor[start : start + at, start + at], alpha=-1)
-            own[at] = round_input(at, wanted)
-            errors[at] = wanted - own[at]
+            own[at] = torch.addmv(own[at], errors[:at].T, factor[start : start + at, start + at], alpha=-1)
+            errors[at] = own[at] - round_input(at, own[at])
         weights[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
     return weights[order.argsort()], damping
 

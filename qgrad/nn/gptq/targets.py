@@ -60,7 +60,10 @@ class Target:
         self.rows += rows.shape[1]
 
     def round(self, damping: float) -> float:
-        """Put the rounded weights in place, and fix their scales. Returns the most damping that it took."""
+        """Put masters in place that round to GPTQ's weights, and fix their scales. Returns the most damping it took.
+
+        The rounded values themselves would lie mid-way between two thresholds, where fine-tuning flips no code.
+        """
         weight, hessians, self.hessian = self.layer.weight.detach(), self.hessian, None
         assert hessians is not None
         if not (hessians.isfinite().all() and weight.isfinite().all()):
@@ -70,19 +73,19 @@ class Target:
         axis = self.site.axis_for(self.codec, self.layer.weight_axes(weight))
         scales, numbers = self._scales(weight, axis)
         wide = weight.to(hessians.dtype if weight.dtype is not torch.float64 else weight.dtype, copy=True).contiguous()
-        element, taken = self.codec.element(wide.dtype), damping
+        element, taken = self.codec.element(weight.dtype), damping
 
         def rounder(groups: Tensor | None, inputs: Tensor) -> Callable[[int, Tensor], Tensor]:
             if scales is None or groups is None:
-                return lambda at, x: self.codec(x).to(weight.dtype).to(x.dtype)
+                return lambda at, x: self.codec(x.to(weight.dtype))
             own = scales[:, groups[inputs]].transpose(0, 1).contiguous()
-            return lambda at, x: dispatch.round_values(x, element, 0, _EACH_VALUE, own[at]).to(weight.dtype).to(x.dtype)
+            return lambda at, x: dispatch.round_values(x.to(weight.dtype), element, 0, _EACH_VALUE, own[at])
 
         with torch.autocast(weight.device.type, enabled=False):
             for at, (matrix, hessian) in enumerate(zip(self._as_matrices(wide), hessians, strict=True)):
                 groups = None if numbers is None else self._as_matrices(numbers)[at]
-                rounded, took = solve(matrix, hessian, functools.partial(rounder, groups), damping)
-                matrix.copy_(rounded)
+                masters, took = solve(matrix, hessian, functools.partial(rounder, groups), damping)
+                matrix.copy_(masters)
                 taken = max(taken, took)
         self.layer.weight.copy_(wide)
         self.site._note_coded(None)

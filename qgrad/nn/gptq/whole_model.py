@@ -32,7 +32,8 @@ def gptq(
 ) -> Model:
     """Round the weights of a quantized model's linear and convolutional layers by GPTQ, in place.
 
-    Each weight's site keeps the scales that it had, fixed, so the result survives fine-tuning, packing and saving.
+    The parameters stay float masters: they are moved so that they round to GPTQ's values, under scales that each site
+    keeps fixed. `bake` gives a plain model with the rounded values.
 
     Args:
         batches: Tensors, tuples that begin with the input (as a DataLoader's do), or keyword arguments.
