@@ -93,7 +93,7 @@ def test_an_earlier_run_is_never_overwritten(cli):
 
 
 def test_a_bad_job_does_not_cost_the_others(cli):
-    sweep = cli("-m", "quantizer.forward.frac_bits=40,8")
+    sweep = cli("-m", "quantizer.forward.frac_bits=50,8")
     assert (sweep.status, sweep.summary("1")["status"]) == (1, "finished")
     assert "44 bits" in sweep.err and "Traceback" not in sweep.err
 
@@ -122,7 +122,7 @@ def test_a_bad_job_does_not_cost_the_others(cli):
         ("model=cmn", "Did you mean 'cnn'"),
         ("experiment=quikstart", "Did you mean 'quickstart'"),
         ("quantizer.forward.rounding=nearst", "Did you mean 'nearest'"),
-        ("quantizer.forward.frac_bits=40", "quantizer.forward: int_bits=4 and frac_bits=40"),
+        ("quantizer.forward.frac_bits=50", "quantizer.forward: int_bits=4 and frac_bits=50"),
         ("quantizer.forward=8.10", "quantizer.forward: 8.1 is not a codec"),
         ("quantizer.forward=q4.4 quantizer.forward.frac_bits=8", "Write quantizer.forward=q4.8 instead"),
         ("quantizer.forward.frac_bits=8 quantizer.forward=q4.4", "Write quantizer.forward=q4.8 instead"),

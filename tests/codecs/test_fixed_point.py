@@ -93,7 +93,7 @@ def test_special_values(dtype):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"int_bits": 20, "frac_bits": 13}, "33 bits"),
+        ({"int_bits": 20, "frac_bits": 29}, "49 bits"),
         ({"int_bits": 2, "frac_bits": -2}, "0 bits"),
         ({"frac_bits": 4.5}, "whole number"),
         ({"rounding": "stocastic"}, "Did you mean 'stochastic'"),
