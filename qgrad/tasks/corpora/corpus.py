@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qgrad.common.extras import text_extra
 from qgrad.errors import SettingError, choices
 from qgrad.tasks.datasets.downloads import explaining, in_one_line
-from qgrad.tasks.extras import text_extra
 from qgrad.tasks.readers.decoding import read_lines, read_pieces
 from qgrad.tasks.readers.json_records import read_records
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qgrad.common.extras import text_extra
 from qgrad.errors import SettingError, check_choice, check_number
 from qgrad.registry import register
 from qgrad.tasks.data import Data, limited
 from qgrad.tasks.datasets.downloads import explaining, in_one_line
 from qgrad.tasks.datasets.sentences import Sentences, check_tokenizer
-from qgrad.tasks.extras import text_extra
 from qgrad.tasks.objectives import BinaryClassification, Classification, Objective, Regression
 from qgrad.tasks.preprocessing import Tokens
 

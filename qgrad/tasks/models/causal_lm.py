@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from qgrad.common.extras import text_extra
 from qgrad.errors import SettingError, check_choice, check_flag, choices, within
 from qgrad.registry import construct, register_yielding
 from qgrad.tasks.datasets.downloads import in_one_line
-from qgrad.tasks.extras import text_extra
 from qgrad.tasks.models.hugging_face import loading, tokenizer_of
 from qgrad.tasks.models.lora import LoRA
 from qgrad.tasks.models.sizes import check_depth, check_weights

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from qgrad.common.extras import text_extra
 from qgrad.errors import SettingError
 from qgrad.registry import register
 from qgrad.tasks.datasets.downloads import in_one_line
-from qgrad.tasks.extras import text_extra
 
 
 @register("model", "hf")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from qgrad.common.extras import from_extra
 from qgrad.errors import SettingError, check_number, check_whole, choices
 from qgrad.nn.rules.parts import block_matrices, is_linear
 from qgrad.registry import Section
-from qgrad.tasks.extras import from_extra
 
 
 @dataclass(frozen=True)
