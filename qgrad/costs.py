@@ -18,8 +18,7 @@ from qgrad.common.tables import format_table
 from qgrad.errors import SettingError
 from qgrad.metrics import meter
 from qgrad.nn.calls import attention
-from qgrad.nn.calls.operations import BY_FUNCTION_NAME, CASTS, Call
-from qgrad.nn.conversion.survey import KEEP_THE_GRID
+from qgrad.nn.calls.operations import BY_FUNCTION_NAME, CASTS, KEEP_THE_GRID, Call
 from qgrad.nn.packing.packed_weight import PackedParameter
 from qgrad.nn.products.recipes import OPERANDS
 from qgrad.nn.quantizers.quantizer import Quantizer

@@ -57,6 +57,7 @@ ADDED_KEYS = (
     AddedKey("quantizer", "estimator", None),
     AddedKey("", "planned_for", []),
     AddedKey("policy", "pack_frozen", False),
+    *(AddedKey("policy", name, False) for name in ("integer_inference", "power_of_two")),
     AddedKey("updates", "fused", False),
     AddedKey("updates", "use_coded_buffers", False),
     *(AddedKey("*", "scale_from", "max", kind) for kind in ("fixed_point", "integer", "minifloat", "codebook")),

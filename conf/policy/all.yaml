@@ -11,6 +11,8 @@ default:
 rules: {}
 replace: {}
 fold_bn: false
+integer_inference: false
+power_of_two: false
 pack_frozen: false
 loss: null
 schedule: {}

@@ -14,11 +14,12 @@ from qgrad.common.sharding import is_sharded
 from qgrad.errors import SettingError, check_flag
 from qgrad.export.stored_weights import as_the_matmul_reads
 from qgrad.metrics import meter
-from qgrad.nn.conversion.convert import strip
+from qgrad.nn.conversion.convert import finish_folding, strip
 from qgrad.nn.conversion.pack import readers_in, unpack
 from qgrad.nn.conversion.survey import FirstPass
 from qgrad.nn.layers.adapters import is_adapter
 from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.folded import FoldedIntoLinear
 from qgrad.nn.layers.modules import MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
 from qgrad.nn.layers.packed_parameters import listed
 from qgrad.nn.products.matmuls import MATMULS
@@ -64,7 +65,7 @@ def bake(model: Model, merge_adapters: bool = True) -> Model:
     generators = torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
     with torch.inference_mode(False), torch.no_grad(), generators, meter.paused():
         torch.default_generator.manual_seed(0)  # so that baking twice gives the same
-        twin: Any = _copy_of(model)
+        twin: Any = finish_folding(copy_of(model))
         modes = {module: module.training for module in twin.modules()}
         _bake_in_place(twin.eval(), losses)
         for module, was_training in modes.items():
@@ -77,7 +78,8 @@ def bake(model: Model, merge_adapters: bool = True) -> Model:
     return twin
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
+def copy_of(model: Model) -> Model:
+    """A deep copy."""
     # Pruning and the old weight_norm leave a computed `weight`, which deepcopy refuses.
     computed = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor) and x.grad_fn]
     return copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
@@ -189,6 +191,8 @@ def _drop_our_modules(model: nn.Module, losses: Losses) -> None:
         if type(module) in (MCDropout, MCDropout1d, MCDropout2d, MCDropout3d):
             module.__class__ = type(module).__bases__[1]
             losses[_MONTE_CARLO].append(layer.paths[0])
+        if type(module) is FoldedIntoLinear:
+            module.__class__ = nn.Identity
         for name, child in list(module._modules.items()):
             if isinstance(child, Quantizer):
                 setattr(module, name, nn.Identity())

@@ -108,8 +108,9 @@ def warn_of_computed_weights(model: nn.Module) -> None:
     ]
     if found:
         warnings.warn(
-            f"These are parametrized or pruned, so the file holds what they are made from, in float: {', '.join(found)}"
-            ". To store their codes, call remove_parametrizations or prune.remove first.",
+            "These are parametrized or pruned, or under fold_bn=live, so the file holds what they are made from, in "
+            f"float: {', '.join(found)}. To store their codes, call remove_parametrizations, prune.remove or "
+            "finish_folding first.",
             stacklevel=3,
         )
 

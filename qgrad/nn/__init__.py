@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from qgrad.nn.conversion.convert import quantize_model, recover, set_policy
+from qgrad.nn.conversion.convert import finish_folding, quantize_model, recover, set_policy
 from qgrad.nn.conversion.coverage import coverage, sites
 from qgrad.nn.conversion.post_training import ptq, qat
 from qgrad.nn.layers.base import QuantizedLayer
@@ -35,6 +35,7 @@ __all__ = [
     "compress_saved",
     "coverage",
     "export_integers",
+    "finish_folding",
     "load_packed",
     "matmul",
     "ptq",

@@ -1,5 +1,6 @@
 """The steps that a method is made of."""
 
+import copy
 import gc
 import itertools
 import json
@@ -22,7 +23,8 @@ from qgrad.common.readback import read_together
 from qgrad.costs import count_costs
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import save_packed
-from qgrad.nn import Policy, Quantizer, coverage, quantize_model, set_policy
+from qgrad.nn import Policy, Quantizer, coverage, finish_folding, quantize_model, set_policy
+from qgrad.nn.conversion.folding import live_layers
 from qgrad.nn.conversion.signatures import signatures
 from qgrad.nn.quantizers.calibration import calibrate_sites, find_sites, observed
 from qgrad.nn.quantizers.families import families_of
@@ -204,7 +206,8 @@ class Session:
 
     def save(self, name: str = "model.pt") -> None:
         """Write the model's state into the run folder."""
-        ranks.on_first(lambda: save_model(self.model, self.folder / name, self._parts.base))
+        model = finish_folding(copy.deepcopy(self.model)) if live_layers(self.model) else self.model
+        ranks.on_first(lambda: save_model(model, self.folder / name, self._parts.base))
         self._note(name)
 
     def keeps(self, kind: str) -> bool:
@@ -222,6 +225,8 @@ class Session:
     def finish(self) -> None:
         """Take the final figures, and write the model's files."""
         settings = self._trainer.settings
+        averaged = self._averaged() if live_layers(self.model) else None  # before its parameters change
+        finish_folding(self.model)
         self._pack_frozen()
         self.score()
         if (report := coverage(self.model)).inexact_sums:
@@ -231,9 +236,7 @@ class Session:
         if self.keeps("model"):
             ranks.on_first(lambda: save_model(self.model, self.folder / FINAL, self._parts.base))
             written.append(FINAL)
-        if self._average is not None and self._average.count:
-            with self.autocast():
-                averaged = self._average.as_model(self.inputs())
+        if (averaged := self._averaged() if averaged is None else averaged) is not None:
             self._score(averaged, "average/")
             if self.keeps("average"):
                 ranks.on_first(lambda: save_model(averaged, self.folder / AVERAGE, self._parts.base))
@@ -246,6 +249,12 @@ class Session:
             export_integers(self.model, self.folder / "integers.npz", self._optimizer)
         self._note(*written)
         self._count_costs()
+
+    def _averaged(self) -> nn.Module | None:
+        if self._average is None or not self._average.count:
+            return None
+        with self.autocast():
+            return finish_folding(self._average.as_model(self.inputs()))
 
     def _count_costs(self) -> None:
         """Last of all, so that its pass can change nothing that the run keeps."""

@@ -119,13 +119,13 @@ def _fit(model: nn.Module, file: ModelFile, policy: Policy, was_replaced: bool, 
     """Give `model` the structure that `file` was saved from, and its weights. Returns whether modules were replaced."""
     errors = []
     for replaces in (True,) if was_replaced else (False, True) if policy.replace else (False,):
-        for folds in (False, True) if may_fold else (False,):
+        for folds in (None, "convolutions", "linears") if may_fold else (None,):
             changes = Changes()
             try:
                 with warnings.catch_warnings(action="ignore"):  # its statistics are about to be overwritten
                     replace_modules(model, policy if replaces else replace(policy, replace={}), changes)
                     if folds:
-                        fold_batch_norms(model, changes)
+                        fold_batch_norms(model, changes, into_linears=folds == "linears")
                 file.load_weights(model)
                 return replaces
             except OtherModel as error:

@@ -64,7 +64,7 @@ def test_only_the_named_ieee_formats_overflow():
         ("smaq@32", "takes no scale"),
         ("e4m3:pow2", "needs a scale"),
         ("uint8:pow2", "affine"),
-        ("int1", "from 2 to 16"),
+        ("int1", "from 2 to 32"),
         ("uint17", "from 1 to 16"),
         ("e0m3", "exp_bits=0"),
         ("e11m52", "man_bits=52"),

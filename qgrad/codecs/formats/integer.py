@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from qgrad.codecs.formats.element import ElementCodec, Scale
+from qgrad.codecs.formats.limits import floor_to_dtype
 from qgrad.errors import SettingError, check_flag, check_whole
 from qgrad.kernels.formats import Element, Grid
 from qgrad.registry import register
@@ -13,9 +14,10 @@ from qgrad.registry import register
 @register("codec", "integer")
 @dataclass(frozen=True)
 class Integer(ElementCodec):
-    """Integers of up to 16 bits times a scale. With a power-of-two `scale_rule` this is block floating point.
+    """Integers times a scale. With a power-of-two `scale_rule` this is block floating point.
 
     Args:
+        bits: Up to 32; for an affine code, up to 16.
         signed: Symmetric, with scale = max |x| / (2^(bits-1) - 1). Otherwise affine over a range that includes
             zero, with a zero point of `bits` bits.
         full_range: A signed code uses -2^(bits-1) too, with scale = max |x| / (2^(bits-1) - 1/2).
@@ -32,7 +34,7 @@ class Integer(ElementCodec):
 
     def __post_init__(self) -> None:
         check_flag("signed", self.signed)
-        check_whole("bits", self.bits, 2 if self.signed else 1, 16)
+        check_whole("bits", self.bits, *((2, 32) if self.signed else (1, 16)))
         if self.scale is None:
             raise SettingError(f"An integer code needs a scale. Without one it is fixed point: q{self.bits}.0.")
         if not self.signed and self.scale_rule != "float32":
@@ -59,6 +61,9 @@ class Integer(ElementCodec):
 
     def _bare_element(self, dtype: torch.dtype) -> Grid:
         # An affine code is rounded relative to its zero point, so it can fall as far below zero as above.
-        high = 2.0 ** (self.bits - self.signed) - 1
+        end = 2.0 ** (self.bits - self.signed)
+        high = floor_to_dtype(end - 1, torch.float32)  # the arithmetic is in float32
         rule = None if self.signed else "affine"
-        return Grid(bits=self.bits, signed=self.signed, low=-high - self.full_range, high=high, scale_rule=rule)
+        return Grid(
+            bits=self.bits, signed=self.signed, low=-end if self.full_range else -high, high=high, scale_rule=rule
+        )

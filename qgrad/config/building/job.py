@@ -25,7 +25,7 @@ from qgrad.config.resolve import build_choice, check_keys, is_hf_lm
 from qgrad.errors import SettingError, check_whole, within
 from qgrad.export.integers import export_integers
 from qgrad.export.stored_weights import storages
-from qgrad.nn import quantize_model, set_policy
+from qgrad.nn import finish_folding, quantize_model, set_policy
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.optim.exchange import fixed_length_codec
@@ -177,6 +177,7 @@ def _rehearse(
             with within(f"policy.schedule.{epoch}"):
                 optimizer = make_optimizer(set_policy(trial, policy))
                 _check_overflows_show(trial, settings)
+        finish_folding(trial)  # as the run will, before it writes its files
         if settings.save_packed and not storages(trial, optimizer):
             raise SettingError("trainer.save_packed needs weights with a codec, from the policy or updates.weights.")
         if settings.export_integers:

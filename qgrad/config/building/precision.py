@@ -27,6 +27,8 @@ def build_precision(config: Config, slots: Slots, epochs: int) -> Precision:
     """`epochs` is for how many the quantized model trains."""
     node, quantizer = config["policy"], config["quantizer"]
     check_keys(node, [*_POLICY_KEYS, "loss", "schedule", "pack_frozen"], "policy")
+    if node.get("fold_bn") == "auto":  # other methods quantize a model that has learnt its statistics
+        node = {**node, "fold_bn": "live" if config["method"].get("kind") == "train" else True}
     first, loss = _build_policy("policy", node, slots), slots.quantizer("policy.loss", node.get("loss"), "loss")
     loss = loss.copy_for("", "loss") if loss is not None and loss.is_active else None
     if loss is not None:
@@ -118,7 +120,8 @@ def _build_policy(setting: str, node: Config, slots: Slots) -> Policy:
     if isinstance(replace, Mapping):
         replace = {kind: spec for kind, spec in replace.items() if spec is not None}
     with within(setting):
-        return Policy(rules, default, replace, node.get("fold_bn", False))
+        flags = {key: node.get(key, False) for key in ("fold_bn", "integer_inference", "power_of_two")}
+        return Policy(rules, default, replace, **flags)
 
 
 def _build_rule(setting: str, node: Config, slots: Slots) -> Rule:

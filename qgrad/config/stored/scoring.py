@@ -20,7 +20,7 @@ _FLOAT_POLICY = {
     "default": {"weight": "forward", "bias": "forward", "input": None, "output": "both"},
     "rules": {},
     "replace": {},
-    "fold_bn": False,
+    **dict.fromkeys(("fold_bn", "integer_inference", "power_of_two"), False),
 }
 
 

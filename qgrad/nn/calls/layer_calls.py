@@ -35,6 +35,11 @@ CALLS = "calls"
 _ROLE = re.compile(r"(?:call\d+\.)?(relu6(?=_)|[a-z_]+)_?\d+\.([a-z]+)(\d*)")
 
 
+def call_name(operation: str, number: int) -> str:
+    """Such as add0."""
+    return f"{operation}{'_' if operation == 'relu6' else ''}{number}"
+
+
 class LayerCalls(SiteFamily):
     """Its templates are named by operation and role, such as add.output and attention.key. Its sites are numbered.
 
@@ -153,7 +158,7 @@ class Scope(CallWatcher):
             self.calls.fired.add(operation)
 
     def _name(self, operation: str, number: int) -> str:
-        return f"{self.prefix}{operation}{'_' if operation == 'relu6' else ''}{number}"
+        return self.prefix + call_name(operation, number)
 
     def _refuse_inner_checkpoint(self) -> None:
         if is_compiling() or self.began_with is None or not self.began_with[0] or self.began_with == _autograd_state():

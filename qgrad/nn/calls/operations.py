@@ -32,6 +32,12 @@ OPERATIONS = tuple(_SPELLINGS)
 PRODUCTS = ("matmul", "linear", "conv", "einsum")
 ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
+KEEP_THE_GRID = {
+    *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "movedim", "t", "__get__"),
+    *("contiguous", "clone", "detach", "squeeze", "unsqueeze", "narrow", "select", "chunk", "split", "unbind"),
+    *("expand", "__getitem__", "index_select", "repeat", "roll", "flip", "pad", "stack"),
+}
+"""The functions whose results hold only values of their first argument, and zeros."""
 
 BY_FUNCTION_NAME = {
     name: operation

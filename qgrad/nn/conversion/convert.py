@@ -11,7 +11,7 @@ from qgrad.codecs import already_coded
 from qgrad.common.torch_private import remove_hooks
 from qgrad.errors import SettingError, check_flag
 from qgrad.metrics import meter
-from qgrad.nn.conversion.folding import fold_batch_norms
+from qgrad.nn.conversion.folding import fold_batch_norms, fold_for_good, live_layers, unfold
 from qgrad.nn.conversion.install import attach, detach
 from qgrad.nn.conversion.late_layers import LateLayers
 from qgrad.nn.conversion.pack import carry_over, unpack
@@ -34,7 +34,7 @@ class _Conversion:
     """What `recover` needs. It lives on the model, so it follows copies and pickles."""
 
     replace: dict[Any, Any]
-    fold_bn: bool
+    fold_bn: bool | str
     original: dict[str, Tensor] | None
     replaced: Changes = field(default_factory=Changes)
     folded: Changes = field(default_factory=Changes)
@@ -68,13 +68,15 @@ def quantize_model(model: Model, policy: Policy | Rule, keep_original: bool = Fa
     try:
         replace_modules(model, policy, record.replaced)
         if policy.fold_bn:
-            fold_batch_norms(model, record.folded)
+            fold_batch_norms(model, record.folded, policy.fold_bn == "live", into_linears=policy.integer_inference)
         plan = make_plan(model, policy)
     except BaseException:
+        for layer in live_layers(model):
+            unfold(layer)
         record.folded.undo()
         record.replaced.undo()
         raise
-    if not keep_original:  # the folded weights are the only ones from here on
+    if not keep_original and policy.fold_bn != "live":  # the folded weights are the only ones from here on
         record.folded = Changes()
     _install(model, plan, policy, record)
     vars(model)[_RECORD] = record
@@ -94,7 +96,9 @@ def set_policy(model: Model, policy: Policy | Rule) -> Model:
     if record is None:
         return quantize_model(model, policy)
     policy = as_policy(policy)
-    if (policy.replace and policy.replace != record.replace) or policy.fold_bn > record.fold_bn:
+    if policy.fold_bn is True and live_layers(model):
+        raise SettingError("set_policy changes quantizers only. To end fold_bn=live, call finish_folding first.")
+    if (policy.replace and policy.replace != record.replace) or (policy.fold_bn and not record.fold_bn):
         raise SettingError("set_policy changes quantizers only. To replace or fold, call recover and quantize_model.")
     # Plan on the modules as they were, but be ready to go on unchanged if the policy is refused.
     current = [(module, name, getattr(module, name)) for module, name, _ in record.attached.earlier]
@@ -111,6 +115,22 @@ def set_policy(model: Model, policy: Policy | Rule) -> Model:
         warnings.warn(
             "The learned scales are new parameters. They train only once an optimizer holds them.", stacklevel=2
         )
+    return model
+
+
+@torch.inference_mode(False)
+def finish_folding(model: Model) -> Model:
+    """End `fold_bn="live"`: each such layer gets the weight and bias that it computes with in eval mode, in place.
+
+    Its results in eval mode stay the same to the bit. Those parameters are new, so an old optimizer does not hold them.
+    """
+    for module in list(model.modules()):
+        if (record := vars(module).get(_RECORD)) is not None and (layers := live_layers(module)):
+            for layer in layers:
+                fold_for_good(layer, record.folded)
+            record.folded = Changes() if record.original is None else record.folded
+    for layer in live_layers(model):  # a part of a quantized model
+        fold_for_good(layer, Changes())
     return model
 
 
@@ -152,6 +172,7 @@ def recover(model: Model) -> Model:
 
 def strip(model: nn.Module) -> None:
     """Take the quantizers off, but leave the weights, and the modules that have taken the place of others."""
+    finish_folding(model)
     for module in list(model.modules()):
         if vars(module).pop(_RECORD, None) is not None:
             _undo(module, _Conversion({}, False, None))
@@ -161,6 +182,8 @@ def strip(model: nn.Module) -> None:
 def _undo(model: nn.Module, record: _Conversion) -> None:
     detach(model, record.attached)
     remove_hooks(model, meter.begin_pass, meter.end_pass, LateLayers.check, FirstPass.before, FirstPass.after)
+    for layer in live_layers(model):
+        unfold(layer)
     like = next(model.parameters(), None)
     for changes in (record.folded, record.replaced):
         returning = {module for module, _, _ in changes.earlier}

@@ -1,4 +1,4 @@
-"""Folds BatchNorm into the convolution before it."""
+"""Folds BatchNorm into the layer before it."""
 
 import copy
 import itertools
@@ -11,26 +11,43 @@ from torch import fx, nn
 
 from qgrad.common.torch_private import forward_hooks
 from qgrad.nn.conversion.replace import Changes
+from qgrad.nn.layers.base import QuantizedLayer
+from qgrad.nn.layers.folded import LIVE_CLASSES, FoldedIntoLinear, LiveFold
+from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.rules.selection import layers_of
 
 _NORM_AFTER = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
 
 
-def fold_batch_norms(model: nn.Module, changes: Changes) -> None:
-    """Fold each BatchNorm that alone takes a convolution's output, using its running statistics."""
+def fold_batch_norms(model: nn.Module, changes: Changes, live: bool = False, into_linears: bool = False) -> None:
+    """Fold each BatchNorm that alone takes a convolution's output, using its running statistics.
+
+    Args:
+        live: Do so anew in each pass. Beside `changes`, that takes `unfold` to undo.
+    """
     layers = {layer.module: layer for layer in layers_of(model)}
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     untrained: list[str] = []
     for conv, norm in _pairs(model):
         unshared = all(uses[id(parameter)] == 1 for parameter in conv.parameters()) and len(layers[norm].paths) == 1
         hooked = forward_hooks(conv) or forward_hooks(norm) or forward_hooks(norm, pre=True)
+        is_linear = isinstance(conv, nn.Linear)
+        if is_linear and not into_linears:
+            continue
         if unshared and not hooked and norm.running_var is not None and "weight" in conv._parameters:
-            untrained += [layers[norm].paths[0]] * bool(torch.all(norm.running_var == 1))  # type: ignore[arg-type]
-            _fold(conv, norm, changes)
-            changes.swap(model, layers[norm], nn.Identity())
+            changes.swap(model, layers[norm], FoldedIntoLinear() if is_linear else nn.Identity())
+            if live:
+                _fold_live(conv, norm)
+            else:
+                untrained += [layers[norm].paths[0]] * bool(torch.all(norm.running_var == 1))  # type: ignore[arg-type]
+                _fold(conv, norm, changes)
     if untrained:
-        warnings.warn(f"fold_bn removed these, which had no statistics yet: {', '.join(untrained)}.", stacklevel=3)
-    left = [path for path, module in model.named_modules() if isinstance(module, tuple(_NORM_AFTER.values()))]
+        warnings.warn(
+            f"fold_bn removed these, which had no statistics yet: {', '.join(untrained)}. To train with them, use "
+            "fold_bn=live.",
+            stacklevel=3,
+        )
+    left = [layer.paths[0] for layer in layers_of(model) if isinstance(layer.module, tuple(_NORM_AFTER.values()))]
     if left:
         warnings.warn(f"fold_bn found no convolution that these can be folded into: {', '.join(left)}.", stacklevel=3)
 
@@ -53,6 +70,8 @@ def _pairs(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
 
 
 def _fit(conv: nn.Module, norm: nn.Module) -> bool:
+    if type(conv) is nn.Linear:
+        return type(norm) is nn.BatchNorm1d and norm.num_features == conv.out_features
     return _NORM_AFTER.get(type(conv)) is type(norm)  # type: ignore[arg-type]
 
 
@@ -62,3 +81,34 @@ def _fold(conv: Any, norm: Any, changes: Changes) -> None:
     weight, bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, norm.weight, norm.bias)
     changes.set(conv, "weight", weight)
     changes.set(conv, "bias", bias.requires_grad_(weight.requires_grad))
+
+
+def _fold_live(layer: Any, norm: nn.Module) -> None:
+    layer.__class__ = LIVE_CLASSES[type(layer)]
+    for name in ("weight", "bias"):
+        layer.register_parameter(f"{name}_orig", layer._parameters.pop(name))
+    layer.norm = norm
+
+
+def live_layers(model: nn.Module) -> list[Any]:
+    """Those whose BatchNorm is folded anew in each pass."""
+    return [module for module in model.modules() if isinstance(module, LiveFold)]
+
+
+def unfold(layer: Any) -> None:
+    """Make one of the `live_layers` what it was, but for its quantizers."""
+    is_quantized = isinstance(layer, QuantizedLayer)
+    stock = (layer.float_class if is_quantized else type(layer)).__bases__[1]
+    layer.__class__ = quantized_class(stock) if is_quantized else stock
+    for name in ("weight", "bias"):
+        layer.register_parameter(name, layer._parameters.pop(f"{name}_orig"))
+    del layer.norm
+
+
+@torch.no_grad()
+def fold_for_good(layer: Any, changes: Changes) -> None:
+    """Give one of the `live_layers` the weight and the bias that it has in eval mode."""
+    folded = {name: nn.Parameter(layer.folded(name), layer.weight_orig.requires_grad) for name in ("weight", "bias")}
+    unfold(layer)
+    for name, parameter in folded.items():
+        changes.set(layer, name, parameter)

@@ -8,7 +8,7 @@ from qgrad.nn.conversion.convert import Model, quantize_model, recover
 from qgrad.nn.quantizers.calibration import calibrate
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
-from qgrad.nn.rules.policy import Rule
+from qgrad.nn.rules.policy import Policy, Rule
 
 
 def integer_quantizers(
@@ -34,14 +34,20 @@ def ptq(
     weight_bits: int = 8,
     activation_bits: int = 8,
     observer: ObserverLike = "minmax",
+    *,
+    integer_inference: bool = False,
+    power_of_two: bool = False,
 ) -> Model:
     """Post-training quantization of a float model, in place; `recover` gives the float model back.
 
     Parameters become symmetric integers per channel (`sign` at 1 bit), and outputs affine integers whose ranges
-    are calibrated on `batches`. 0 bits leaves that role in float.
+    are calibrated on `batches`. 0 bits leaves that role in float. `integer_inference` and `power_of_two` are those of
+    `Policy`; with the first, BatchNorm is folded and biases are int32.
     """
     weights, activations = integer_quantizers(weight_bits, activation_bits, observer)
-    quantize_model(model, Rule(weight=weights, bias=weights, output=activations), keep_original=True)
+    rule = Rule(weight=weights, bias="int32" if integer_inference else weights, output=activations)
+    policy = Policy({}, rule, {}, integer_inference, integer_inference, power_of_two)
+    quantize_model(model, policy if integer_inference else rule, keep_original=True)
     try:
         return calibrate(model, batches) if activations else model
     except BaseException:
@@ -56,7 +62,11 @@ def qat(
     weight_bits: int = 8,
     activation_bits: int = 8,
     observer: ObserverLike = "histogram",
+    *,
+    integer_inference: bool = False,
+    power_of_two: bool = False,
 ) -> Model:
     """Quantization-aware training: `ptq`, then `fine_tune(model)`, which should make its own optimizer."""
-    fine_tune(ptq(model, batches, weight_bits, activation_bits, observer).train())
+    options = {"integer_inference": integer_inference, "power_of_two": power_of_two}
+    fine_tune(ptq(model, batches, weight_bits, activation_bits, observer, **options).train())
     return model

@@ -27,31 +27,12 @@ from qgrad.common.torch_private import (
 )
 from qgrad.kernels import dispatch
 from qgrad.nn.calls.layer_calls import LayerCalls
-from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, PRODUCTS, Call
+from qgrad.nn.calls.operations import ATTENTION, BY_FUNCTION_NAME, KEEP_THE_GRID, PRODUCTS, Call
 from qgrad.nn.conversion.causality import says_it_is_causal, warn_if_it_sees_the_future
 from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.quantizer import quantizers_of
 from qgrad.nn.quantizers.watchers import CallWatcher
 from qgrad.nn.rules.selection import layers_of
-
-# Their results hold only values of their first argument, and zeros.
-KEEP_THE_GRID = {
-    *(
-        "view",
-        "view_as",
-        "reshape",
-        "flatten",
-        "unflatten",
-        "transpose",
-        "permute",
-        "movedim",
-        "t",
-        "__get__",
-        "expand",
-    ),
-    *("contiguous", "clone", "detach", "squeeze", "unsqueeze", "narrow", "select", "chunk", "split", "unbind"),
-    *("__getitem__", "index_select", "repeat", "roll", "flip", "pad", "stack"),
-}
 
 
 class FloatOperation(NamedTuple):
@@ -211,6 +192,9 @@ class _Survey(CallWatcher):
     def _note(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
         operation = BY_FUNCTION_NAME.get(name)
         source = args[1] if name in ("embedding", "copy_") and len(args) > 1 else args[0] if args else None
+        if operation in ("relu", "relu6", "hardtanh") and (pending := self.sums.get(id(source))):  # noqa: SIM102
+            if pending[0]() is source:  # a sum may be coded after its activation
+                self.sums[id(result)] = weakref.ref(result), pending[1]
         if name in KEEP_THE_GRID or name in ("embedding", "copy_") or operation in ("relu", "max_pool", "cat"):
             for x in result if isinstance(result, tuple) else [result]:
                 if isinstance(x, Tensor) and self._is_coded(source):

@@ -23,6 +23,7 @@ from qgrad.metrics.site import Site
 from qgrad.nn.calls.counter import CallCounter
 from qgrad.nn.calls.layer_calls import CALLS
 from qgrad.nn.layers import packed_parameters, tf32
+from qgrad.nn.layers.folded import LiveFold
 from qgrad.nn.layers.nested import map_floats
 from qgrad.nn.packing.deferred import hidden_from_saving_hooks
 from qgrad.nn.packing.packed_weight import PackedParameter, is_packed
@@ -111,6 +112,7 @@ class QuantizedLayer(nn.Module):
         names = {*layer._parameters, *getattr(layer, "parametrizations", ())}
         # The old weight_norm and pruning compute `weight` in a hook.
         names |= {name for name in PARAMETER_ROLES if isinstance(vars(layer).get(name), Tensor)}
+        names |= {*PARAMETER_ROLES} if isinstance(layer, LiveFold) else set()
         return {name: name for name in PARAMETER_ROLES if name in names and layer._parameters.get(name, 0) is not None}
 
     def feature_axis(self, x: Tensor) -> int:
@@ -274,6 +276,11 @@ class QuantizedLayer(nn.Module):
                     raise SettingError(
                         f"'{quantizer.path}' keeps the scales that GPTQ gave its {name}, so it must keep a float "
                         "master. Leave it out of the optimizer's weights (updates.weights)."
+                    )
+                if quantizer.counts_in_sums:
+                    raise SettingError(
+                        f"The scale of the bias of '{quantizer.path}' follows its input's, so it must keep a float "
+                        "master. Name a codec for the optimizer's weights, as in updates.weights=forward."
                     )
                 if quantizer.has_state:
                     verb = "learns the codec of" if quantizer.observer is None else "observes"

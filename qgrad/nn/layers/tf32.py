@@ -31,7 +31,7 @@ def exposure_of(layer: Any, quantizers: Mapping[str, Any]) -> Exposure | None:
         return None if all(map(matmuls.accumulator_of, OPERANDS)) else ("matmul", f"the matmuls of '{matmuls.path}'")
     kind = _kind_of_product(layer)
     for quantizer in (q for name, each in quantizers.items() if name != CALLS for q in quantizers_of(each)):
-        for codec in (quantizer.forward_codec, quantizer.backward_codec):
+        for codec in () if quantizer.counts_in_sums else (quantizer.forward_codec, quantizer.backward_codec):
             if kind is not None and codec is not None and (codec.significant_bits or 0) > _TF32_BITS:
                 return kind, f"{codec} in '{quantizer.path}', which resolves {codec.significant_bits}"
     return None

@@ -16,7 +16,10 @@ _JOINT = "__"  # a module's name can have no dot
 
 
 class SiteFamily(nn.Module):
-    """Makes each of its children from a template, when a pass or a saved state first calls for it."""
+    """Makes each of its children from a template, when a pass or a saved state first calls for it.
+
+    A template that is switched off makes none: only the sites that were placed code anything.
+    """
 
     _is_off = False
 
@@ -33,9 +36,13 @@ class SiteFamily(nn.Module):
         child = self._modules.get(role.replace(".", _JOINT))
         if child is not None:
             return child
-        if is_compiling() and not template.has_state:
+        if template._is_off or (is_compiling() and not template.has_state):
             return template
         return self._grow(role, template, device, is_loading=False)
+
+    def place(self, site: Quantizer) -> None:
+        """Take a site that is known ahead of any pass."""
+        self.add_module(site.role.replace(".", _JOINT), site)
 
     @never_compiled
     def _grow(self, role: str, template: Any, device: torch.device | None, is_loading: bool) -> Any:
@@ -58,8 +65,10 @@ class SiteFamily(nn.Module):
         for name, child in self.named_children():
             template = self.template_of(name.replace(_JOINT, "."))
             pairs = zip(quantizers_of(child), quantizers_of(template), strict=True)
-            if child.has_state or any(
-                (a.forward_codec, a.backward_codec) != (b.forward_codec, b.backward_codec) for a, b in pairs
+            if (
+                child.has_state
+                or template._is_off
+                or any((a.forward_codec, a.backward_codec) != (b.forward_codec, b.backward_codec) for a, b in pairs)
             ):
                 return False
         return True
@@ -69,7 +78,7 @@ class SiteFamily(nn.Module):
     ) -> None:
         saved = [key.removeprefix(prefix).partition(".")[0] for key in state_dict if key.startswith(prefix)]
         for role in (name.replace(_JOINT, ".") for name in dict.fromkeys(saved) if name not in self._modules):
-            if (template := self.template_of(role)) is not None:
+            if (template := self.template_of(role)) is not None and not template._is_off:
                 self._grow(role, template, device, is_loading=True)
         child: Any
         for name, child in self.named_children():

@@ -165,6 +165,11 @@ class Quantizer(KeepsFrozenWeight):
         return self.observer is not None and self.observer.belongs_to_the_weights
 
     @property
+    def counts_in_sums(self) -> bool:
+        """Whether it codes a bias in the units of its layer's sums."""
+        return self.observer is not None and self.observer.counts_in_sums
+
+    @property
     def can_be_calibrated(self) -> bool:
         """Whether `calibrate` gives it an observer if it has none."""
         codec = self.forward_codec
@@ -202,7 +207,7 @@ class Quantizer(KeepsFrozenWeight):
         if (source := self.observer) is not None:
             source.follow(x.device)
             self.watch(x, axes)
-            if self.calibrating and not self.is_parameter:
+            if (self.calibrating or source.awaits_calibration) and not self.is_parameter:
                 return x.clone()
             step = source.learned_step()
         if torch.is_grad_enabled():
@@ -238,7 +243,8 @@ class Quantizer(KeepsFrozenWeight):
 
     def _note_first(self, dtype: torch.dtype) -> None:
         self.fired, self._checked_dtype = True, dtype
-        warn_if_too_narrow(self.forward_codec, dtype, "the parameters" if self.is_parameter else "the activations")
+        if not self.counts_in_sums:
+            warn_if_too_narrow(self.forward_codec, dtype, "the parameters" if self.is_parameter else "the activations")
         warn_if_too_narrow(self.backward_codec, dtype, "the gradients")
 
     def axis_for(self, codec: Codec, axes: Axes) -> int | None:

@@ -28,6 +28,9 @@ class RangeSource(nn.Module):
     belongs_to_the_weights = False
     """Whether it holds just the scales of the weights as they are, which their packed bytes hold too."""
 
+    counts_in_sums = False
+    """Whether its codes are terms of a layer's sums, and so wider than any tensor's that is multiplied."""
+
     _blank = 0.0
     """What its tensors hold until it has seen something."""
 
@@ -68,6 +71,11 @@ class RangeSource(nn.Module):
     @property
     def is_frozen(self) -> bool:
         """Whether its buffers stay as they are."""
+        return False
+
+    @property
+    def awaits_calibration(self) -> bool:
+        """Whether the range that it takes from another site is just being found."""
         return False
 
     @property

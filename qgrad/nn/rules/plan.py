@@ -18,6 +18,7 @@ from qgrad.nn.products.recipes import Matmuls
 from qgrad.nn.quantizers.families import PerCall, check_range_per_site
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer, quantizers_of
 from qgrad.nn.rules.call_plan import plan_calls
+from qgrad.nn.rules.integer_plan import place_for_integers
 from qgrad.nn.rules.policy import Policy, Rule
 from qgrad.nn.rules.selection import Layer, assign_rules, layers_of
 
@@ -67,6 +68,8 @@ def make_plan(model: nn.Module, policy: Policy) -> Plan:
         if not any(f"{layer.paths[0]}.".startswith(f"{path}.") for path in replaced):
             _check_attachable(layer, {})
             plan[layer] = {**plan.get(layer, {}), CALLS: calls}  # type: ignore[dict-item]
+    if policy.integer_inference:
+        place_for_integers(layers, assigned, policy, plan)
     if unreached:
         warnings.warn(
             f"matmuls and accumulate reach only linear, convolutional and attention layers, so any product with these "

@@ -202,18 +202,31 @@ class Policy:
     Args:
         replace: By module class or class name, what takes its place before the rules apply: the name of a
             registered replacement, a mapping of `kind` and its settings, or a function of the old module.
-        fold_bn: Fold each BatchNorm, with its running statistics, into the convolution before it.
+        fold_bn: Fold each BatchNorm, with its running statistics, into the convolution before it. With "live" that is
+            done anew in each pass, and the BatchNorm goes on learning until `finish_folding`.
+        integer_inference: Code activations only where an integer chip rounds: at the model's input, and after each
+            layer or sum and its ReLU. An integer bias, such as int32, counts in the units of its layer's sums.
+        power_of_two: Under `integer_inference`, make every scale a power of two, and drop the zero points.
     """
 
     rules: Mapping[str, Rule] = field(default_factory=dict)
     default: Rule | None = None
     replace: Mapping[type | str, Any] = field(default_factory=dict)
-    fold_bn: bool = False
+    fold_bn: bool | str = False
+    integer_inference: bool = False
+    power_of_two: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.replace, Mapping) or not all(isinstance(kind, type | str) for kind in self.replace):
             raise SettingError('replace must map module types to replacements, as in {"Dropout": "mc_dropout"}.')
-        check_flag("fold_bn", self.fold_bn)
+        if not isinstance(self.fold_bn, bool) and self.fold_bn != "live":
+            raise SettingError(f"fold_bn={self.fold_bn!r} must be true or false, or live.")
+        check_flag("integer_inference", self.integer_inference)
+        check_flag("power_of_two", self.power_of_two)
+        if self.integer_inference and not self.fold_bn:
+            raise SettingError("integer_inference needs fold_bn: true for a trained model, or live to train one.")
+        if self.power_of_two and not self.integer_inference:
+            raise SettingError("power_of_two needs integer_inference. Otherwise add :pow2up to a codec's name.")
         if not isinstance(self.rules, Mapping) or not all(isinstance(r, Rule) for r in self.rules.values()):
             raise SettingError('rules must map names to rules, as in {"head": Rule(match="fc")}.')
         object.__setattr__(self, "rules", dict(self.rules))

@@ -8,6 +8,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from qgrad.errors import SettingError, choices, within
 from qgrad.nn.layers.adapters import BASE, is_adapter
+from qgrad.nn.layers.folded import LiveFold
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.rules.parts import adapters_of, block_matrices
 from qgrad.nn.rules.policy import Policy, Rule
@@ -40,14 +41,14 @@ class Layer:
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
-    """The modules of `model` in order, without quantizers and the insides of parametrizations."""
+    """The modules of `model` in order, without quantizers, folded norms and the insides of parametrizations."""
     layers: dict[int, Layer] = {}
 
     def visit(module: nn.Module, path: str, former: str | None = None) -> None:
         (layer := layers.setdefault(id(module), Layer(module))).paths.append(path)
         wraps = BASE in module._modules and is_adapter(module)
         layer.former_paths += [former] if former and not wraps else []
-        for name, child in module._modules.items():
+        for name, child in () if isinstance(module, LiveFold) else module._modules.items():
             if child is not None and not _is_plumbing(child):
                 visit(child, f"{path}.{name}" if path else name, (former or path) if wraps and name == BASE else None)
 

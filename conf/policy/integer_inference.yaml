@@ -1,0 +1,11 @@
+# What an integer chip computes. The input is coded, and so is the output of each layer or sum, after its ReLU.
+# Biases are int32, in the units of their layer's sums. policy.power_of_two=true makes every rescaling a shift.
+defaults:
+  - all
+  - _self_
+
+default:
+  bias: int32
+# auto is live under method=train, where BatchNorm has yet to learn, and otherwise true.
+fold_bn: auto
+integer_inference: true

@@ -1,0 +1,85 @@
+"""Layers into which a BatchNorm is folded anew in each pass, so that it can go on learning (Jacob et al., 2018)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qgrad.errors import SettingError
+from qgrad.nn.quantizers.watchers import unwatched
+
+
+class LiveFold(nn.Module):
+    """Its `weight` and `bias` are made of `weight_orig`, `bias_orig` and the running statistics of its child `norm`.
+
+    In eval mode it is the folded layer. In training it multiplies with the same weights, so that a codec meets the
+    values which it will meet later, then undoes the fold and lets `norm` use the batch's statistics.
+    """
+
+    norm: Any
+    weight_orig: Tensor
+    bias_orig: Tensor | None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("weight", "bias"):
+            return unwatched(self.folded, name, self.norm.training)
+        return super().__getattr__(name)
+
+    def _gain(self, training: bool) -> Tensor:
+        norm = self.norm
+        gain = torch.rsqrt(norm.running_var + norm.eps)
+        if norm.weight is None:
+            return gain
+        # In training it is undone again, which a zero cannot be.
+        return gain * (torch.where(norm.weight == 0, 1.0, norm.weight).detach() if training else norm.weight)
+
+    def folded(self, name: str, training: bool = False) -> Tensor:
+        """The weight or the bias."""
+        gain, norm = self._gain(training), self.norm
+        if name == "weight":
+            return self.weight_orig * gain.view(-1, *[1] * (self.weight_orig.dim() - 1))
+        shift = (-norm.running_mean if self.bias_orig is None else self.bias_orig - norm.running_mean) * gain
+        bias = shift if norm.bias is None else shift + norm.bias
+        return bias.detach() if training else bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        result = super().forward(input)
+        return unwatched(self._normalised, result) if self.norm.training else result
+
+    def _normalised(self, result: Tensor) -> Tensor:
+        shape = -1, *[1] * (self.weight_orig.dim() - 2)
+        raw = (result - self.bias.view(shape)) / self._gain(training=True).view(shape)  # type: ignore[operator]
+        return self.norm(raw if self.bias_orig is None else raw + self.bias_orig.view(shape))
+
+
+class FoldedLinear(LiveFold, nn.Linear):
+    """`nn.Linear` and its BatchNorm."""
+
+
+class FoldedConv1d(LiveFold, nn.Conv1d):
+    """`nn.Conv1d` and its BatchNorm."""
+
+
+class FoldedConv2d(LiveFold, nn.Conv2d):
+    """`nn.Conv2d` and its BatchNorm."""
+
+
+class FoldedConv3d(LiveFold, nn.Conv3d):
+    """`nn.Conv3d` and its BatchNorm."""
+
+
+LIVE_CLASSES: dict[type, type] = {
+    cls.__bases__[1]: cls for cls in (FoldedLinear, FoldedConv1d, FoldedConv2d, FoldedConv3d)
+}
+
+
+class FoldedIntoLinear(nn.Identity):
+    """Stands where a BatchNorm was. Only a pass can show that this normalised the Linear's outputs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 2:
+            raise SettingError(
+                f"A BatchNorm1d was folded into the Linear before it, but it gets tensors of {input.dim()} axes, so it "
+                "normalised another axis than the Linear's outputs. Use a Conv1d in the Linear's place."
+            )
+        return input

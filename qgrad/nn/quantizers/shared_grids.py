@@ -1,0 +1,125 @@
+"""Range sources that follow from other sites, as the scales of integer arithmetic do."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from qgrad.codecs.base import Codec
+from qgrad.nn.quantizers.ranges import FixedScales, RangeSource
+
+if TYPE_CHECKING:
+    from qgrad.nn.quantizers.quantizer import Quantizer
+
+LEAST_STEP = 2.0**-40
+"""Stands in for the scale of a tensor of zeros. Its square is still a normal float32."""
+
+
+def step_of(site: "Quantizer", like: Tensor) -> Tensor | None:
+    """The distance between the values of an activation's site, in float32. None while it has no range."""
+    codec = site.codec_in_force()
+    if codec is None or site.calibrating or (codec is site.forward_codec and codec.fixed_point_step is None):
+        return None
+    return codec.spacing(like.new_zeros(1, dtype=torch.float32))[0].reshape(()).clamp(min=LEAST_STEP)
+
+
+class _Derived(RangeSource):
+    """Its `origin` is the site whose grid it follows. That is no child, or its range would be saved twice."""
+
+    origin: "Quantizer"
+
+    def __init__(self, origin: "Quantizer") -> None:
+        super().__init__()
+        vars(self)["origin"] = origin
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.origin.observer is None or self.origin.observer.is_frozen
+
+    @property
+    def follows_the_tensor(self) -> bool:
+        return False
+
+
+class SameGrid(_Derived):
+    """The range of an earlier site, for the average of its values."""
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        return None if self.origin.observer is None else self.origin.observer.range_for(None)
+
+    @property
+    def awaits_calibration(self) -> bool:
+        return self.origin.calibrating
+
+
+class _OfLayer(_Derived):
+    """For a parameter of `layer`, whose input is on the grid of `origin`."""
+
+    layer: Any
+
+    def __init__(self, origin: "Quantizer", layer: Any) -> None:
+        super().__init__(origin)
+        vars(self)["layer"] = layer
+
+
+class ProductScale(_OfLayer):
+    """A bias in the units of its layer's sums: the input's step times the weight's."""
+
+    counts_in_sums = True
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        with torch.no_grad():
+            weight = self._weight_steps()
+            if (step := step_of(self.origin, weight)) is None:
+                return None
+            scales = weight.clamp(min=LEAST_STEP) * step
+            return torch.stack([scales, torch.zeros_like(scales), torch.ones_like(scales)])
+
+    def _weight_steps(self) -> Tensor:
+        site = self.layer.quantizers["weight"]
+        codec, weight = site.forward_codec, self.layer.weight
+        if codec.fixed_point_step is not None:
+            return torch.full((1,), codec.fixed_point_step, dtype=torch.float32, device=weight.device)
+        if site.packed is not None:
+            ends = FixedScales.from_packed(site.packed.packed).scales
+        elif (ends := None if site.observer is None else site.observer.range_for(weight)) is None:
+            ends = codec.scales_for(weight, site.axis_for(codec, self.layer.weight_axes(weight)))
+        zeros = ends.new_zeros(ends.shape[1], 1, dtype=torch.float32)
+        steps = codec.with_range(ends).spacing(zeros, 0)[0].reshape(-1)
+        return steps if codec.has_integer_codes else steps / 2  # the codes of `sign` are -1 and 1
+
+
+class RoomForBias(_OfLayer):
+    """A weight's own range, but wide enough that its bias fits the sums.
+
+    Folding a BatchNorm can leave a channel with tiny weights and a bias that is not, which would be clipped.
+    """
+
+    def range_for(self, x: Tensor | None) -> Tensor | None:
+        sites = self.layer.quantizers
+        if sites["weight"].packed is not None:
+            return None
+        with torch.no_grad():
+            codec, weight = sites["weight"].forward_codec, self.layer.weight if x is None else x
+            outputs = self.layer.weight_axes(weight)[1]
+            most = weight.abs().nan_to_num(0.0, 0.0).amax([at for at in range(weight.dim()) if at != outputs]).float()
+            if (step := step_of(self.origin, most)) is not None:
+                half = sites["bias"].forward_codec.value_range[1] / 2  # the other half is for the products
+                least = (self._bias().abs().nan_to_num(0.0, 0.0).float() / (step * half)).clamp(min=LEAST_STEP)
+                most = torch.maximum(most, least * codec.element().largest / codec.smallest)
+            return (most if codec.grouping else most.amax().reshape(1)).expand(2, -1)
+
+    def _bias(self) -> Tensor:
+        packed = self.layer.quantizers["bias"].packed
+        return self.layer.bias if packed is None else packed.decode()
+
+    @staticmethod
+    def can_serve(codec: Any) -> bool:
+        """Whether the codec's scale follows from the largest magnitude."""
+        return codec.takes_a_range and codec.element().scale_rule != "affine"
+
+
+def has_one_step(codec: Codec) -> bool:
+    """Whether all values of a tensor in `codec` are whole multiples of one step that can be fixed ahead."""
+    is_fixed = codec.fixed_point_step is not None or codec.takes_a_range
+    return codec.has_integer_codes and codec.grouping is None and is_fixed
