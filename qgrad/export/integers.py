@@ -32,7 +32,7 @@ def export_integers(
         if tensor in stored:
             arrays |= {
                 f"{name}.{part}": x.cpu().numpy()
-                for part, x in _integers(name, stored[tensor].encode(name, tensor), tensor.shape).items()
+                for part, x in integers_of(name, stored[tensor].encode(name, tensor), tensor.shape).items()
             }
         else:
             arrays[name] = (
@@ -48,13 +48,14 @@ def export_integers(
     return arrays
 
 
-def _integers(name: str, packed: Packed, shape: tuple[int, ...]) -> dict[str, Tensor]:
+def integers_of(name: str, packed: Packed, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """The codes, the scale and the zero point of the tensor called `name`."""
     codec: Any = packed.codec
     if not codec.has_integer_codes:
         raise SettingError(f"{name} is in {codec}. Only fixed point and integers have integer codes.")
     if packed.invalid:
         raise ValueError(f"{name} is not finite, so it has no integer codes.")
-    if (by_part := read_by_part(packed, lambda part: _integers(name, part, part.shape))) is not None:
+    if (by_part := read_by_part(packed, lambda part: integers_of(name, part, part.shape))) is not None:
         return by_part
     element: Any = codec.element()
     grouping = codec.grouping_of(packed.shape, packed.axis)

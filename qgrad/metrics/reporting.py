@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from qgrad.codecs.base import Codec
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.formats.element import KernelCodec
 from qgrad.common.torch_private import never_compiled
+from qgrad.kernels.random import draw_key
 from qgrad.metrics import meter
 from qgrad.metrics.details import SUM_TAGS
 from qgrad.metrics.running_sums import SampledSums
@@ -19,15 +20,34 @@ from qgrad.metrics.tally import Reading, measure, measure_round_trip
 
 When = Literal["forward", "backward", "step", "saved"]
 
+
+class Coded(NamedTuple):
+    """One coding, with copies of its tensors. `key` is None if it drew none, or if the site does not tell."""
+
+    site: Site
+    when: When
+    codec: Codec
+    x: Tensor
+    coded: Tensor
+    axis: int | None
+    key: int | None
+
+
 # These are shared by all threads, because on an accelerator the backward pass runs in another one.
 _overflow_flags: list[list[Tensor]] = []
+_coding_logs: list[list[Coded]] = []
 parameter_listeners: list[Callable[[Tensor], None]] = []
 """Each is shown the coded values that a layer reads in place of a parameter."""
 
 
 def is_heard() -> bool:
     """Whether anything listens. Sites ask first, so that they cost nothing otherwise."""
-    return bool(meter.active or _overflow_flags or parameter_listeners)
+    return bool(meter.active or _overflow_flags or parameter_listeners or _coding_logs)
+
+
+def key_to_tell(codec: Codec) -> int | None:
+    """The key that `codec` is about to draw, if a listener wants to know it."""
+    return draw_key() if _coding_logs and codec.may_draw_random_bits else None
 
 
 @never_compiled
@@ -43,6 +63,7 @@ def report(
     parameter: Tensor | None = None,
     is_gradient: bool = False,
     in_totals: bool = True,
+    key: int | None = None,
 ) -> None:
     """Tell that `codec` has turned `x` into `coded`.
 
@@ -51,6 +72,8 @@ def report(
         is_gradient: `x` carries the loss scale, so that its overflow matters.
         in_totals: False if another site has just reported the same coding.
     """
+    for log in _coding_logs if in_totals else ():
+        log.append(Coded(site, when, codec, x.detach().clone(), coded.detach().clone(), axis, key))
     if parameter is not None and when == "forward":
         for listener in parameter_listeners:
             listener(coded)
@@ -94,7 +117,7 @@ def report_round_trip(
         overwrite: The result replaces `x`.
         before: What `x` was before the step, to record the updates too.
     """
-    if (measured := measure_round_trip(coding, x, key, overwrite, before)) is None:
+    if _coding_logs or (measured := measure_round_trip(coding, x, key, overwrite, before)) is None:
         return False
     reading, updates = measured
     meter.record_reading(site, site.role, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
@@ -118,6 +141,16 @@ def report_sums(
         reading = measure(codec, torch.bmm(a, b), sums.float(), None)
     sampled = SampledSums.of(a, b, codec.element(torch.float64), chunk)
     meter.record_reading(site, SUM_TAGS[matmul], codec, reading, None, None, False, sampled)
+
+
+@contextmanager
+def listening_to_codings() -> Iterator[list[Coded]]:
+    """Yield a list that gains each coding inside. An optimizer tells of its own only under a Meter."""
+    _coding_logs.append([])
+    try:
+        yield _coding_logs[-1]
+    finally:
+        _coding_logs.pop()
 
 
 @contextmanager

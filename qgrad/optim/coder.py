@@ -121,4 +121,4 @@ class Coder:
 
     def _report(self, values: Tensor, coded: Tensor) -> None:
         codec, axis = self.coding
-        report(self.site, self.tag, "step", codec, values, coded, axis, parameter=self.parameter)
+        report(self.site, self.tag, "step", codec, values, coded, axis, parameter=self.parameter, key=self.key)

@@ -75,6 +75,11 @@ class LayerMatmuls(nn.Module):
         site: Any = self._modules.get("output_weight")
         return None if site is None else site.codec
 
+    @property
+    def codes_forward_operands(self) -> bool:
+        """Whether the forward matmul codes or rotates what the layer gives it."""
+        return bool(self._modules.keys() & {"output_input", "output_weight"}) or "output" in self._hadamard_widths
+
     def accumulator_of(self, matmul: str) -> NarrowAccumulator | None:
         """That of one matmul, in the codec that its site has now."""
         given = self.accumulator.get(matmul) if isinstance(self.accumulator, dict) else self.accumulator

@@ -17,7 +17,7 @@ from qgrad.common.torch_private import count_function_modes, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
 from qgrad.metrics import meter
-from qgrad.metrics.reporting import When, is_heard, report, report_decoding
+from qgrad.metrics.reporting import When, is_heard, key_to_tell, report, report_decoding
 from qgrad.metrics.site import Site
 from qgrad.nn.packing.packed_weight import PackedParameter, PackedWeight
 from qgrad.nn.quantizers.estimators import STRAIGHT_THROUGH, Estimator, EstimatorLike, as_estimator
@@ -321,9 +321,9 @@ class Quantizer(KeepsFrozenWeight):
             gradient.values().copy_(self.code_gradient(gradient.values(), axes, parameter))
             return gradient
         axis = self.axis_for(codec, axes)
-        coded = codec(gradient, None, axis)
+        coded = codec(gradient, key := key_to_tell(codec), axis)
         if is_heard():
-            self._report("backward", codec, gradient, coded, axis, parameter)
+            self._report("backward", codec, gradient, coded, axis, parameter, key=key)
         if torch.is_grad_enabled() and gradient.requires_grad:  # straight through for second derivatives too
             return coded + (gradient - gradient.detach())
         return coded
@@ -358,6 +358,7 @@ class Quantizer(KeepsFrozenWeight):
         axis: int | None,
         parameter: Tensor | None,
         in_totals: bool = True,
+        key: int | None = None,
     ) -> None:
         is_gradient = when == "backward"
         tag = (self.tag or ("weight" if self.is_parameter else "activation")) + "_grad" * is_gradient
@@ -372,6 +373,7 @@ class Quantizer(KeepsFrozenWeight):
             parameter=parameter,
             is_gradient=is_gradient,
             in_totals=in_totals,
+            key=key,
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

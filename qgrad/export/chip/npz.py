@@ -1,0 +1,141 @@
+"""One .npz file with all that it takes to run a model in integers, and to test a chip against it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from qgrad.common.files import replacing
+from qgrad.common.tables import format_table
+from qgrad.errors import SettingError, check_flag
+from qgrad.export.chip.arrays import Arrays, as_integers, describe_format
+from qgrad.export.chip.lowering import Lowered, lower
+from qgrad.export.chip.program import Layer
+from qgrad.export.chip.training_step import TrainingStep, record_step
+from qgrad.export.report import Exported
+from qgrad.export.twin import agreement, leaving_no_trace
+
+FORMAT, FORMAT_VERSION = "qgrad-integer-model", 1
+
+
+def export_npz(
+    model: nn.Module,
+    example: Tensor,
+    path: str | PathLike[str],
+    *,
+    vectors: bool = False,
+    optimizer: Optimizer | None = None,
+    loss: Callable[[Any], Tensor] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> Exported:
+    """Write the model's integer weights, and a description of each layer from which integers alone can run it.
+
+    The model must be in integers throughout, as `integer_inference` makes it. It is left as it is.
+
+    Args:
+        example: A batch of inputs, on which the file is checked against the model.
+        vectors: Add each layer's integer outputs for that batch.
+        optimizer, loss: Add one training step on that batch, taken on copies. `loss` is a function of the outputs.
+        preprocessing: Plain data that says how raw inputs become the model's.
+    """
+    check_flag("vectors", vectors)
+    if (optimizer is None) != (loss is None):
+        raise SettingError("A training step needs both optimizer and loss.")
+    step = None if optimizer is None or loss is None else TrainingStep.of_loss(model, optimizer, loss)
+    return write_npz(model, example, Path(path), vectors, step, {"preprocessing": preprocessing})
+
+
+def write_npz(
+    model: nn.Module, example: Tensor, path: Path, vectors: bool, step: TrainingStep | None, about: Mapping[str, Any]
+) -> Exported:
+    """`export_npz`. The description begins with the entries of `about`."""
+    arrays: Arrays = {}
+    with leaving_no_trace():
+        lowered = lower(model, example, "npz", keeps_all=vectors or step is not None)
+        layers = lowered.program.layers
+        description = {"format": FORMAT, "format_version": FORMAT_VERSION, **about}
+        description |= {"input": _tensor(layers[0], arrays), "layers": [_layer(each, arrays) for each in layers[1:]]}
+        notes = list(lowered.notes)
+        if vectors or step is not None:
+            arrays |= {f"vectors/{each.name}": as_integers(lowered.codes[each], each.format) for each in layers}
+            description["vectors"] = len(lowered.batch)
+        if step is not None:
+            description["step"] = record_step(step, lowered.batch, arrays, notes)
+    try:
+        text = json.dumps(description, indent=1, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"preprocessing may hold only finite numbers, texts and lists of them. {error}.") from None
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez_compressed(file, allow_pickle=False, description=np.array(text), **arrays)
+    ours, theirs = lowered.outputs.numpy(), lowered.own_outputs.numpy()
+    check = f"Integer arithmetic {agreement(ours, theirs)}"
+    return Exported(path, table_of(lowered), tuple(notes), check, np.array_equal(ours, theirs))
+
+
+def table_of(lowered: Lowered) -> str:
+    """A row for each layer."""
+    rows = [
+        (
+            layer.name,
+            layer.operation + ("" if layer.clamp is None else " + relu" if layer.clamp == (0, math.inf) else " + clamp"),
+            "x".join(map(str, layer.shape)),
+            layer.weight and layer.weight.format.name,
+            layer.bias and layer.bias.format.name,
+            str(layer.narrow.codec) if layer.narrow else layer.sums and f"{layer.sums.bits} bits",
+            layer.format.name or "the sums",
+        )
+        for layer in lowered.program.layers
+    ]
+    return format_table(("layer", "operation", "shape", "weight", "bias", "sums", "output"), rows) + "\n"
+
+
+def _tensor(layer: Layer, arrays: Arrays) -> dict[str, Any]:
+    described = describe_format(layer.format, f"{layer.name}.output", arrays)
+    return {"name": layer.name, "shape": list(layer.shape), **described}
+
+
+def _layer(layer: Layer, arrays: Arrays) -> dict[str, Any]:
+    described: dict[str, Any] = {"name": layer.name, "operation": layer.operation}
+    for name, value in layer.settings.items():
+        if isinstance(value, Tensor):
+            described[name] = key = f"{layer.name}.{name}"
+            arrays[key] = as_integers(value, layer.format) if name == "table" else value.int().numpy()
+        elif name != "arguments":
+            described[name] = value
+    described["inputs"] = [_tensor(each, arrays) for each in layer.inputs]
+    for role, constant in (("weight", layer.weight), ("bias", layer.bias)):
+        if constant is not None:
+            key, (codes, format_) = f"{layer.name}.{role}", constant
+            arrays[f"{key}.codes"], arrays[f"{key}.scale"] = as_integers(codes, format_), format_.scale.numpy()
+            arrays[f"{key}.zero_point"] = as_integers(format_.zero_point, format_)
+            described[role] = {"codes": f"{key}.codes", "shape": list(codes.shape), **describe_format(format_, key, arrays)}
+    if layer.sums is not None:
+        described["accumulator"] = _accumulator(layer, arrays)
+    if layer.clamp is not None and layer.operation != "lookup":
+        ends = [layer.format.rounded(torch.tensor(end, dtype=torch.float64)) for end in layer.clamp]
+        # An end that differs between channels is beyond the range in all of them.
+        described["clamp"] = [int(end.max()) if end.isfinite().all() and end.min() == end.max() else None for end in ends]
+    return described | {"output": _tensor(layer, arrays)}
+
+
+def _accumulator(layer: Layer, arrays: Arrays) -> dict[str, Any]:
+    assert layer.sums is not None
+    described = describe_format(layer.sums, f"{layer.name}.accumulator", arrays)
+    described = {key: described[key] for key in ("bits", "low", "high", "scale")}
+    if layer.narrow is not None:
+        codec: Any = layer.narrow.codec
+        element, step = codec.element(torch.float64), codec.fixed_point_step
+        described["narrow"] = {
+            **{"format": str(codec), "bits": element.bits, "scale": step},
+            **{"low": round(element.low / step), "high": round(element.high / step)},
+            **{"rounding": element.rounding, "overflow": element.overflow},
+            **{"chunk": layer.narrow.chunk, "bias_in_sum": layer.narrow.starts_at_the_bias},
+        }
+    return described

@@ -1,0 +1,72 @@
+"""A model as layers that turn integers into integers."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qgrad.export.integer_formats import IntegerFormat
+from qgrad.nn.products.accumulation import NarrowAccumulator
+
+INPUT = "input"
+MOVES = ("reshape", "transpose", "gather")
+"""The operations that only put values in other places."""
+
+
+class Constant(NamedTuple):
+    """A weight or a bias."""
+
+    codes: Tensor
+    format: IntegerFormat
+
+
+@dataclass(eq=False)
+class Layer:
+    """One operation, which is exact; then a clamp, and one rounding into `format`. Shapes leave out the batch.
+
+    Attributes:
+        operation: input, conv, linear, add, mul, concat, max_pool, avg_pool, lookup, rescale, or one of `MOVES`.
+        settings: Such as the stride. Tensors among them, as a lookup's table, are arrays of their own in a file.
+        clamp: The ends of a ReLU or the like, as values.
+        is_rounded: Whether a site codes its result. If not, `format` is its inputs' or that of its sums.
+        sums: The format that holds every sum, whatever the order of its terms and whatever the input.
+        narrow: The accumulator that the model asks for, if that can round or overflow.
+        seen: What the model made of the example here.
+    """
+
+    name: str
+    operation: str
+    inputs: list["Layer"] = field(repr=False)
+    shape: tuple[int, ...]
+    format: IntegerFormat
+    seen: Tensor = field(repr=False)
+    settings: dict[str, Any] = field(default_factory=dict)
+    weight: Constant | None = None
+    bias: Constant | None = None
+    clamp: tuple[float, float] | None = None
+    is_rounded: bool = False
+    sums: IntegerFormat | None = None
+    narrow: NarrowAccumulator | None = None
+
+    @property
+    def is_dyadic(self) -> bool:
+        """Whether it rescales by shifts alone."""
+        parts = self, *self.inputs, self.weight, self.bias
+        return all(part.format.is_dyadic for part in parts if part is not None)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its first layer is the input, and its last the output."""
+
+    layers: list[Layer]
+
+    @property
+    def is_dyadic(self) -> bool:
+        """Whether all its scales are powers of two."""
+        return all(layer.is_dyadic for layer in self.layers)
+
+    def wider_than(self, bits: int) -> list[Layer]:
+        """The layers whose sums or results may need more significant bits."""
+        formats = {layer: filter(None, (layer.sums, layer.format)) for layer in self.layers}
+        return [layer for layer, own in formats.items() if any(max(-f.low, f.high) > 2**bits for f in own)]

@@ -1,0 +1,57 @@
+"""Builds ONNX nodes, and judges what a consumer makes of them."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from qgrad.common.extras import from_extra
+from qgrad.errors import SettingError
+
+OUTPUT = "output"
+FORMAT_VERSION = 1
+_FARTHEST = 0.25  # a flipped rounding moves later layers too, but it leaves most examples' outputs about where they were
+
+
+class Nodes:
+    """New nodes and constants, each under a name of its own."""
+
+    def __init__(self, extra: str, taken: Iterable[str] = ()) -> None:
+        self.onnx = from_extra("onnx", extra)
+        self.made: list[Any] = []
+        self.constants: list[Any] = []
+        self._taken = {*taken, "input", OUTPUT}
+
+    def _name(self, wanted: str) -> str:
+        name = next(own for at in range(len(self._taken) + 1) if (own := f"{wanted}_{at}" if at else wanted) not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, value: np.ndarray) -> str:
+        """Returns the name that it has got."""
+        self.constants.append(self.onnx.numpy_helper.from_array(value.copy(order="C"), self._name(name)))
+        return self.constants[-1].name
+
+    def add(self, kind: str, place: str, *inputs: str, **attributes: Any) -> str:
+        """Returns the name of its result."""
+        name = self._name(f"{kind}_{re.sub(r'[^0-9A-Za-z]+', '_', place)}")  # hls4ml makes C++ names of these
+        self.made.append(self.onnx.helper.make_node(kind, inputs, [self._name(f"{name}_out")], name, **attributes))
+        return self.made[-1].output[0]
+
+
+def stamp(model: Any) -> Any:
+    """Note who has written it, and in which version of the format."""
+    model.producer_name, model.producer_version = "qgrad", ""
+    model.metadata_props.add(key="qgrad.format_version", value=str(FORMAT_VERSION))
+    return model
+
+
+def check_closeness(ours: np.ndarray, theirs: np.ndarray, finding: str, must_equal: bool = False) -> None:
+    """Raise if the consumer's outputs are further from the model's than roundings near a tie can explain."""
+    if np.array_equal(ours, theirs, equal_nan=True):
+        return
+    rows = [np.atleast_1d(x).reshape(len(np.atleast_1d(x)), -1).astype(np.float64) for x in (ours, theirs)]
+    errors, sizes = (np.linalg.norm(x, axis=1) for x in (rows[0] - rows[1], rows[0]))
+    if must_equal or not np.median(errors) <= _FARTHEST * np.median(sizes):
+        raise SettingError(f"The export failed its own check, so nothing was written: {finding}")
