@@ -30,9 +30,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Losses = dict[str, list[str]]
 """What a plain model cannot keep, and where."""
 
-_ACTIVATIONS = "coded activations and sums, which are now in float"
+ACTIVATIONS = "coded activations and sums, which are now in float"
 _ROTATED = "weights that a recipe rotates or regroups before it codes them, which stay in float"
-_DRAWN = "stochastic rounding, of which one draw is kept"
+DRAWN = "stochastic rounding, of which one draw is kept"
 _NARROWED = "a recipe's float32 operands, which the model's dtype rounds again"
 _BORROWED = "the floats of weights that another module than their own reads"
 _OWN_SITES = "quantizers in calls or in modules of your own, whose weights stay in float"
@@ -56,6 +56,16 @@ def bake(model: Model, merge_adapters: bool = True) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"bake takes a torch.nn.Module, not {type(model).__name__}.")
     check_flag("merge_adapters", merge_adapters)
+    twin, losses = bake_silently(model, merge_adapters)
+    if lost := [f"{what} ({listed(paths)})" for what, paths in losses.items()]:
+        warnings.warn(
+            f"The baked model computes otherwise. A plain model cannot keep: {'; '.join(lost)}.", stacklevel=2
+        )
+    return twin
+
+
+def bake_silently(model: Model, merge_adapters: bool = True) -> tuple[Model, Losses]:
+    """`bake`, for a caller that tells of the losses itself."""
     if any(is_sharded(parameter) or parameter.is_meta for parameter in model.parameters()):
         raise SettingError("bake needs whole weights. Load the full state_dict into a model on one device first.")
     losses: Losses = defaultdict(list)
@@ -70,11 +80,7 @@ def bake(model: Model, merge_adapters: bool = True) -> Model:
         for module, was_training in modes.items():
             module.training = was_training
         twin = _merged(twin) if merge_adapters else twin
-    if lost := [f"{what} ({listed(list(dict.fromkeys(paths)))})" for what, paths in losses.items() if paths]:
-        warnings.warn(
-            f"The baked model computes otherwise. A plain model cannot keep: {'; '.join(lost)}.", stacklevel=2
-        )
-    return twin
+    return twin, {what: list(dict.fromkeys(paths)) for what, paths in losses.items() if paths}
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
@@ -155,7 +161,7 @@ def _as_read(layer: Any, name: str, path: str, losses: Losses) -> Tensor:
 
     values = read()
     if any(codec.may_draw_random_bits for codec in codecs) and not torch.equal(values, read()):
-        losses[_DRAWN].append(path)
+        losses[DRAWN].append(path)
     return values
 
 
@@ -179,7 +185,7 @@ def _note_other_sites(model: nn.Module, baked: set[nn.Module], losses: Losses) -
             for site in (each for owner in (part, *templates) for each in quantizers_of(owner)):
                 is_operand = name == MATMULS and site.role == "output.weight"
                 if site.forward_codec is not None and site not in baked and not is_operand and not part._is_off:
-                    losses[_OWN_SITES if site.is_parameter and name != MATMULS else _ACTIVATIONS].append(path)
+                    losses[_OWN_SITES if site.is_parameter and name != MATMULS else ACTIVATIONS].append(path)
 
 
 def _drop_our_modules(model: nn.Module, losses: Losses) -> None:
