@@ -8,6 +8,7 @@ from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat,
 from qgrad.costs import count_costs
 from qgrad.errors import SettingError
 from qgrad.export.baking import bake
+from qgrad.export.hugging_face import export_hf
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import load_packed, save_packed
 from qgrad.kernels.backends import backend
@@ -67,6 +68,7 @@ __all__ = [
     "compress_saved",
     "count_costs",
     "coverage",
+    "export_hf",
     "export_integers",
     "gptq",
     "load_packed",
