@@ -8,9 +8,11 @@ from qgrad.codecs import S2FP8, Codebook, Codec, FixedPoint, Integer, Minifloat,
 from qgrad.costs import count_costs
 from qgrad.errors import SettingError
 from qgrad.export.baking import bake
+from qgrad.export.chip.npz import export_npz
 from qgrad.export.hugging_face import export_hf
 from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import load_packed, save_packed
+from qgrad.export.to_onnx import export_onnx
 from qgrad.kernels.backends import backend
 from qgrad.metrics import Meter, Site
 from qgrad.nn import (
@@ -70,6 +72,8 @@ __all__ = [
     "coverage",
     "export_hf",
     "export_integers",
+    "export_npz",
+    "export_onnx",
     "gptq",
     "load_packed",
     "load_run",

@@ -18,6 +18,7 @@ from qgrad.config.launch import JobFailed, launch
 from qgrad.config.plans.command import plan_command
 from qgrad.config.resolve import resolve
 from qgrad.config.stored.command import evaluate
+from qgrad.config.stored.exporting import export_command
 from qgrad.config.sweeps.agent import as_overrides
 from qgrad.doctor import examine
 from qgrad.errors import SettingError, nearest
@@ -37,10 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
             with plain_warnings():
-                if arguments[:1] not in (
-                    ["report"],
-                    ["explain"],
-                ):  # their arguments are folders, whose names may hold an equals sign
+                # Their arguments are folders, whose names may hold an equals sign.
+                if arguments[:1] not in (["report"], ["explain"], ["export"]):
                     prepare(overrides, _config_dir(arguments))
                     warn_of_overlays(overrides, _config_dir(arguments))
                 _dispatch(arguments)
@@ -79,7 +78,7 @@ def _config_dir(arguments: list[str]) -> str | None:
 
 def _dispatch(arguments: list[str]) -> None:
     commands = {"sites": _sites, "report": _report, "formats": _formats, "doctor": _doctor}
-    commands |= {"eval": _eval, "explain": _explain, "plan": plan_command}
+    commands |= {"eval": _eval, "explain": _explain, "export": export_command, "plan": plan_command}
     if not arguments or not arguments[0].isidentifier():
         launch(arguments)
     elif arguments[0] in commands:

@@ -165,7 +165,8 @@ def cli(tmp_path, monkeypatch, capsys):
         extra = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
         extra += [f"logger={logger}"] * bool(logger) + [f"trainer.max_steps={steps}"] * bool(steps)
         extra = [each for each in extra if arguments[:1] != ("eval",) or not each.startswith("trainer.")]
-        is_command = bool(arguments) and arguments[0] in ("sites", "formats", "report", "doctor", "explain", "plan")
+        commands = ("sites", "formats", "report", "doctor", "explain", "plan", "export")
+        is_command = bool(arguments) and arguments[0] in commands
         status = main([*arguments] if is_command else [*arguments, *extra])
         return Outcome(status, capsys.readouterr(), folder)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgrad.codecs import Codec, Sign
+from qgrad.codecs import Sign
 from qgrad.codecs.coding import Coding
 from qgrad.export.integers import integers_of
 from qgrad.nn.packing.storage import Storage

@@ -4,6 +4,7 @@ Here a key may be None, to be drawn from torch's global generator. The element o
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor, float64
 from torch.compiler import is_dynamo_compiling
 
 from qgrad.common.torch_private import count_dispatch_modes, is_jit_tracing, is_traced_tensor, is_transforming
+from qgrad.errors import SettingError
 from qgrad.kernels import operators, portable
 from qgrad.kernels.formats import Element, Float, Grid, Smaq
 from qgrad.kernels.layout import SCALE_ROWS, Grouping
-from qgrad.kernels.portable import steps
+from qgrad.kernels.portable import plain, steps
 from qgrad.kernels.portable.elements import values
 from qgrad.kernels.portable.fingerprint import FINGERPRINT_KEY
 from qgrad.kernels.portable.hadamard import SIGNS_KEY
@@ -25,7 +27,7 @@ from qgrad.kernels.steps import Arithmetic, Batch, Coefficients
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.int16}
-_EAGER, _OPERATOR, _TORCH_OPS = range(3)
+_EAGER, _OPERATOR, _TORCH_OPS, _ONNX_OPS = range(4)
 
 
 def _way(x: Tensor) -> int:
@@ -33,10 +35,17 @@ def _way(x: Tensor) -> int:
     if is_dynamo_compiling():
         return _OPERATOR if type(x) in _PLAIN else _TORCH_OPS
     if is_jit_tracing() or is_transforming():
-        return _TORCH_OPS
-    if type(x) in _PLAIN:
-        return _OPERATOR if count_dispatch_modes() else _EAGER
-    return _OPERATOR if is_traced_tensor(x) else _TORCH_OPS
+        return _ONNX_OPS if is_exporting_to_onnx() else _TORCH_OPS
+    if type(x) in _PLAIN and not count_dispatch_modes():
+        return _EAGER
+    if is_exporting_to_onnx():
+        return _ONNX_OPS
+    return _OPERATOR if type(x) in _PLAIN or is_traced_tensor(x) else _TORCH_OPS
+
+
+def is_exporting_to_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing. It does not import that package, which is slow."""
+    return not is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def is_plain(x: Tensor) -> bool:
@@ -54,6 +63,10 @@ def _run(way: int, operation: str, in_float64: bool, *arguments: Any) -> Any:
         return execute(operation, in_float64, *arguments)
     if way == _OPERATOR:
         return operators.call(operation, in_float64, *arguments)
+    if way == _ONNX_OPS and operation != "hadamard":
+        if operation not in plain.OPERATIONS:
+            raise SettingError(f"ONNX has no form of qgrad's {operation}. qgrad.export_onnx says more, and may do.")
+        return getattr(plain, operation)(*arguments)
     return getattr(portable, operation)(*arguments)
 
 
@@ -76,7 +89,7 @@ def _code(operation: str, x: Tensor, element: Element, key: Key, *scaling: Any) 
     way = _way(x)
     key = _key(way, key, element.draws_random_bits, x)  # even if it is empty, so that later draws do not depend on that
     in_float64 = x.dtype is float64 or element.needs_float64
-    return _run(way if x.numel() else _TORCH_OPS, operation, in_float64, x, element, key, *scaling)
+    return _run(way if way == _ONNX_OPS or x.numel() else _TORCH_OPS, operation, in_float64, x, element, key, *scaling)
 
 
 def round_values(
@@ -256,6 +269,8 @@ def stepped(
 
 def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor | None:
     """What takes each value from the element format back, in a shape that broadcasts to `x`. None without a scale."""
+    if _way(x) == _ONNX_OPS:
+        return plain.scales_of(x, element, grouping, given)
     if element.trials and grouping is not None:
         given = find_scales(x, element, grouping, given)
     return values.scales_of(x, element, grouping, given)

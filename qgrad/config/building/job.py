@@ -58,7 +58,7 @@ def build_job(config: Config, shows_a_pass: bool = False) -> tuple[Job, dict[str
         device = settings.pick_device()
     check_ranks_can_use(device)
     _check_logger(config)
-    method = _build_method(config)
+    method = build_method(config)
     slots = Slots(config["quantizer"], method.quantizers())
     precision = build_precision(config, slots, method.epochs_quantized(settings.epochs))
     make_optimizer = OptimizerMaker(config, slots)
@@ -225,7 +225,8 @@ def _check_schedule(config: Config, slots: Slots) -> None:
                 )
 
 
-def _build_method(config: Config) -> Method:
+def build_method(config: Config) -> Method:
+    """The config's method, with its settings checked."""
     node = config["method"]
     with within("method"):
         kind, settings = registry.kind_and_settings("method", node)

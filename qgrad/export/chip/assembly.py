@@ -1,4 +1,4 @@
-"""Turns the events of a pass into layers: it joins each operation with its clamp and its rounding, and sizes the sums."""
+"""Turns the events of a pass into layers: each operation is joined with its clamp and its rounding."""
 
 import math
 from collections import defaultdict
@@ -59,7 +59,9 @@ def _note(obstacles: Obstacles, reason: str, site: str) -> None:
 
 
 def _unique(name: str, taken: set[str]) -> str:
-    return next(each for number in range(len(taken) + 1) if (each := f"{name}_{number}" if number else name) not in taken)
+    return next(
+        each for number in range(len(taken) + 1) if (each := f"{name}_{number}" if number else name) not in taken
+    )
 
 
 def _fused_with(event: Event, readers: dict[Event, list[Event]]) -> list[Event]:
@@ -145,8 +147,8 @@ def _product_sums(layer: Layer) -> IntegerFormat:
         shift = torch.exp2(ratio.log2().round())
         if not torch.allclose(ratio, shift, rtol=1e-6, atol=0):
             raise NoIntegers(
-                f"its bias in {layer.bias.format.name} does not count in the input's step times the weight's. Use int32. "
-                + USE_THE_POLICY
+                f"its bias in {layer.bias.format.name} does not count in the input's step times the weight's. "
+                f"Use int32. {USE_THE_POLICY}"
             )
         factor = (1 / shift).clamp(min=1)
         unit, start = unit / factor, (layer.bias.codes - layer.bias.format.zero_point) * shift * factor
@@ -199,7 +201,9 @@ def _take_accumulator(layer: Layer, narrow: NarrowAccumulator, is_rounded: bool)
     sums, element = layer.sums, codec.element(torch.float64)
     assert sums is not None
     if codec.fixed_point_step is None or element.draws_random_bits or codec.overflows_to_infinity or not sums.is_dyadic:
-        raise NoIntegers(f"its sums in {codec} are no integer arithmetic. Accumulate in fixed point, under fixed point.")
+        raise NoIntegers(
+            f"its sums in {codec} are no integer arithmetic. Accumulate in fixed point, under fixed point."
+        )
     holds_all = sums.low * sums.scale.max() >= element.low and sums.high * sums.scale.max() <= element.high
     if not holds_all or codec.fixed_point_step > sums.scale.min():
         if not is_rounded:

@@ -73,7 +73,13 @@ def convolution(args: Any, kwargs: dict[str, Any]) -> Settings:
         pairs = [[total // 2, total - total // 2] for total in totals]
     else:
         pairs = [[each, each] for each in _per_axis(padding, len(kernel))]
-    return {"kernel": kernel, "stride": stride, "padding": pairs, "dilation": dilation, "groups": given.get("groups", 1)}
+    return {
+        "kernel": kernel,
+        "stride": stride,
+        "padding": pairs,
+        "dilation": dilation,
+        "groups": given.get("groups", 1),
+    }
 
 
 def pooling(name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Settings:

@@ -60,9 +60,9 @@ def lower(model: nn.Module, example: Tensor, target: str, keeps_all: bool = Fals
         program, rounded = _program(twin.double(), x := x.double(), target), outputs
         differing = int((rounded != (outputs := _outputs(twin, x))).sum())
         notes.append(
-            f"float32 cannot hold every sum of {listed([layer.name for layer in wide])}, so the model was run in float64. "
-            f"In float32, {differing:,} of these {outputs.numel():,} outputs differ. To train and score with exact sums, "
-            "use trainer.dtype=float64."
+            f"float32 cannot hold every sum of {listed([layer.name for layer in wide])}, so the model was run in "
+            f"float64. In float32, {differing:,} of these {outputs.numel():,} outputs differ. To train and score with "
+            "exact sums, use trainer.dtype=float64."
         )
     inexact = [layer.name for layer in program.layers[1:] if not _repeats(layer, target)]
     kept = program.layers if keeps_all else program.layers[-1:]
@@ -119,7 +119,11 @@ def _repeats(layer: Layer, target: str) -> bool:
     gap = float((ours - layer.format.nearest_codes(layer.seen)).abs().max())
     may_round = not layer.is_dyadic or layer.operation in ("lookup", "avg_pool")
     # A float32 sum errs by a share of its terms, and an unrounded result shows that.
-    noise = max(layer.sums.high, -layer.sums.low) * float((layer.sums.scale / layer.format.scale).max()) if layer.sums else 0
+    noise = (
+        max(layer.sums.high, -layer.sums.low) * float((layer.sums.scale / layer.format.scale).max())
+        if layer.sums
+        else 0
+    )
     if not gap <= may_round * (1 + noise * 2.0**-20):
         reason = "the model computes something else here, as after a write into a view. Do not work in place."
         refuse(target, {reason: [layer.name]})

@@ -53,9 +53,15 @@ def export_npz(
 
 
 def write_npz(
-    model: nn.Module, example: Tensor, path: Path, vectors: bool, step: TrainingStep | None, about: Mapping[str, Any]
+    model: nn.Module,
+    example: Tensor,
+    path: Path,
+    vectors: bool,
+    step: TrainingStep | None,
+    about: Mapping[str, Any],
+    targets: Tensor | None = None,
 ) -> Exported:
-    """`export_npz`. The description begins with the entries of `about`."""
+    """`export_npz`. The description begins with the entries of `about`, and `targets` go with the vectors."""
     arrays: Arrays = {}
     with leaving_no_trace():
         lowered = lower(model, example, "npz", keeps_all=vectors or step is not None)
@@ -65,6 +71,7 @@ def write_npz(
         notes = list(lowered.notes)
         if vectors or step is not None:
             arrays |= {f"vectors/{each.name}": as_integers(lowered.codes[each], each.format) for each in layers}
+            arrays |= {} if targets is None else {"targets": targets.numpy()}
             description["vectors"] = len(lowered.batch)
         if step is not None:
             description["step"] = record_step(step, lowered.batch, arrays, notes)
@@ -84,7 +91,8 @@ def table_of(lowered: Lowered) -> str:
     rows = [
         (
             layer.name,
-            layer.operation + ("" if layer.clamp is None else " + relu" if layer.clamp == (0, math.inf) else " + clamp"),
+            layer.operation
+            + ("" if layer.clamp is None else " + relu" if layer.clamp == (0, math.inf) else " + clamp"),
             "x".join(map(str, layer.shape)),
             layer.weight and layer.weight.format.name,
             layer.bias and layer.bias.format.name,
@@ -115,13 +123,19 @@ def _layer(layer: Layer, arrays: Arrays) -> dict[str, Any]:
             key, (codes, format_) = f"{layer.name}.{role}", constant
             arrays[f"{key}.codes"], arrays[f"{key}.scale"] = as_integers(codes, format_), format_.scale.numpy()
             arrays[f"{key}.zero_point"] = as_integers(format_.zero_point, format_)
-            described[role] = {"codes": f"{key}.codes", "shape": list(codes.shape), **describe_format(format_, key, arrays)}
+            described[role] = {
+                "codes": f"{key}.codes",
+                "shape": list(codes.shape),
+                **describe_format(format_, key, arrays),
+            }
     if layer.sums is not None:
         described["accumulator"] = _accumulator(layer, arrays)
     if layer.clamp is not None and layer.operation != "lookup":
         ends = [layer.format.rounded(torch.tensor(end, dtype=torch.float64)) for end in layer.clamp]
         # An end that differs between channels is beyond the range in all of them.
-        described["clamp"] = [int(end.max()) if end.isfinite().all() and end.min() == end.max() else None for end in ends]
+        described["clamp"] = [
+            int(end.max()) if end.isfinite().all() and end.min() == end.max() else None for end in ends
+        ]
     return described | {"output": _tensor(layer, arrays)}
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ _FUNCTIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh"}
 _ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
 
 
-def write_qonnx(model: nn.Module, example: Tensor, path: Path, batch_size: int | None = None) -> Exported:
+def write_qonnx(
+    model: nn.Module, example: Tensor, path: Path, about: Mapping[str, Any], batch_size: int | None = None
+) -> Exported:
     """QONNX's tools need every shape, so the file is for batches of one size: by default the example's."""
     nodes = Nodes("qonnx")
     with leaving_no_trace():
@@ -41,7 +44,7 @@ def write_qonnx(model: nn.Module, example: Tensor, path: Path, batch_size: int |
         )
     if modes := {each.format.rounding for each in layers if each.is_rounded} - {"nearest", "floor"}:
         notes.append(f"hls4ml rounds only to nearest and down, not {' or '.join(sorted(modes))}.")
-    graph = _Graph(nodes, lowered, batch_size or len(lowered.batch)).model()
+    graph = stamp(_Graph(nodes, lowered, batch_size or len(lowered.batch)).model(), about)
     check, is_exact = "qonnx is not installed, so the file was not run.", None
     if importlib.util.find_spec("qonnx") is not None:
         ours = lowered.outputs.float().numpy()
@@ -83,7 +86,7 @@ class _Graph:
         ends = [known.pop("input")], [known.pop(OUTPUT)]
         graph = onnx.helper.make_graph(made, "qgrad", *ends, self.nodes.constants, value_info=list(known.values()))
         opsets = [onnx.helper.make_opsetid("", _OPSET), onnx.helper.make_opsetid(_DOMAIN, 1)]
-        return stamp(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION))
+        return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
     def _node(self, kind: str, layer: Layer, *inputs: str, shape: Any = None, **attributes: Any) -> str:
         """A node whose result has `shape` after the batch's axis; by default the layer's."""
@@ -98,7 +101,11 @@ class _Graph:
         self.obstacles.setdefault(reason, []).append(layer.name)
 
     def _layer(self, layer: Layer, inputs: list[str]) -> str:
-        result = inputs[0] if layer.operation in ("input", "rescale") else getattr(self, f"_{layer.operation}")(layer, *inputs)
+        result = (
+            inputs[0]
+            if layer.operation in ("input", "rescale")
+            else getattr(self, f"_{layer.operation}")(layer, *inputs)
+        )
         if layer.clamp is not None:
             low, high = layer.clamp
             top = float(layer.format.values(torch.tensor(layer.format.high)).max())
@@ -186,7 +193,9 @@ class _Graph:
         count = math.prod(layer.inputs[0].shape)
         flat = self._node("Flatten", layer, x, shape=(count,), axis=1)
         padded = self._node("Pad", layer, flat, self._number(layer, [0, 0, 0, 1], np.int64), shape=(count + 1,))
-        return self._node("Gather", layer, padded, self._number(layer, layer.settings["indices"].numpy(), np.int64), axis=1)
+        return self._node(
+            "Gather", layer, padded, self._number(layer, layer.settings["indices"].numpy(), np.int64), axis=1
+        )
 
     def _add(self, layer: Layer, a: str, b: str) -> str:
         return self._node("Add" if layer.settings["signs"][1] > 0 else "Sub", layer, a, b)
@@ -202,13 +211,19 @@ class _Graph:
         if function in _FUNCTIONS:
             return self._node(_FUNCTIONS[function], layer, x)
         if function == "leaky_relu":
-            return self._node("LeakyRelu", layer, x, alpha=float(bound("negative_slope", args, kwargs).get("negative_slope", 0.01)))
+            return self._node(
+                "LeakyRelu", layer, x, alpha=float(bound("negative_slope", args, kwargs).get("negative_slope", 0.01))
+            )
         if function == "elu":
             return self._node("Elu", layer, x, alpha=float(bound("alpha", args, kwargs).get("alpha", 1)))
         if function in _ARITHMETIC and len(args) == 1 and not kwargs:
             return self._node(_ARITHMETIC[function], layer, x, self._number(layer, args[0]))
         if function in ("hardsigmoid", "hardswish", "silu"):
-            gate = self._node("Sigmoid", layer, x) if function == "silu" else self._node("HardSigmoid", layer, x, alpha=1 / 6, beta=0.5)
+            gate = (
+                self._node("Sigmoid", layer, x)
+                if function == "silu"
+                else self._node("HardSigmoid", layer, x, alpha=1 / 6, beta=0.5)
+            )
             return gate if function == "hardsigmoid" else self._node("Mul", layer, x, gate)
         self._refuse(layer, f"{function} has no operator that QONNX's tools read. Use relu, or --format npz.")
         return x

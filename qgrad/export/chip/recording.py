@@ -57,7 +57,9 @@ def record(model: nn.Module, x: Tensor) -> list[Event]:
         for hook in hooks:
             hook.remove()
     if not isinstance(result, Tensor) or (last := recorder.event_of(result)) is None:
-        found = "one that does not follow from its input" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        found = (
+            "one that does not follow from its input" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        )
         raise SettingError(f"The model must return one tensor, not {found}. Wrap it in a module that does.")
     needed = {last, *recorder.escapes}
     for event in reversed(recorder.events):
@@ -178,8 +180,12 @@ class _Recorder(CallWatcher):
         given = calls.bound("input weight bias", args, kwargs)
         source = self.event_of(given["input"])
         if source is None or source.result.dim() < 2:
-            raise NoIntegers("its input is no batch of activations. Give the example a first axis that counts examples.")
-        event = self._add(operation, result, [source], **(calls.convolution(args, kwargs) if operation == "conv" else {}))
+            raise NoIntegers(
+                "its input is no batch of activations. Give the example a first axis that counts examples."
+            )
+        event = self._add(
+            operation, result, [source], **(calls.convolution(args, kwargs) if operation == "conv" else {})
+        )
         for role in (role for role in ("weight", "bias") if given.get(role) is not None):
             in_float = None, f"{event.path or '(model)'} {role}", NoIntegers(f"it stays in float. {USE_THE_POLICY}")
             _, address, found = self._constants.get(id(given[role]), in_float)

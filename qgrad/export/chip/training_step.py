@@ -143,7 +143,9 @@ def _describe(coding: Coded, site: Any, arrays: Arrays, obstacles: dict[str, lis
         return described
     element = codec.element(torch.float64)
     if element.draws_random_bits and coding.key is None:
-        obstacles.setdefault("a step's vectors hold no random bits of this site. Round it to nearest.", []).append(place)
+        obstacles.setdefault("a step's vectors hold no random bits of this site. Round it to nearest.", []).append(
+            place
+        )
         return described
     found = integers_of(place, coding.codec.encode(coding.x, coding.key, coding.axis), tuple(coding.x.shape))
     format_ = with_scales(codec, found["scale"], found["zero_point"])

@@ -1,7 +1,8 @@
 """Builds ONNX nodes, and judges what a consumer makes of them."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from qgrad.errors import SettingError
 
 OUTPUT = "output"
 FORMAT_VERSION = 1
-_FARTHEST = 0.25  # a flipped rounding moves later layers too, but it leaves most examples' outputs about where they were
+_FARTHEST = (
+    0.25  # a flipped rounding moves later layers too, but it leaves most examples' outputs about where they were
+)
 
 
 class Nodes:
@@ -24,7 +27,9 @@ class Nodes:
         self._taken = {*taken, "input", OUTPUT}
 
     def _name(self, wanted: str) -> str:
-        name = next(own for at in range(len(self._taken) + 1) if (own := f"{wanted}_{at}" if at else wanted) not in self._taken)
+        name = next(
+            own for at in range(len(self._taken) + 1) if (own := f"{wanted}_{at}" if at else wanted) not in self._taken
+        )
         self._taken.add(name)
         return name
 
@@ -40,10 +45,12 @@ class Nodes:
         return self.made[-1].output[0]
 
 
-def stamp(model: Any) -> Any:
-    """Note who has written it, and in which version of the format."""
-    model.producer_name, model.producer_version = "qgrad", ""
+def stamp(model: Any, about: Mapping[str, Any]) -> Any:
+    """Note who has written it and in which version of the format, and what is known `about` its data."""
+    model.producer_name = "qgrad"
     model.metadata_props.add(key="qgrad.format_version", value=str(FORMAT_VERSION))
+    if about:
+        model.metadata_props.add(key="qgrad.data", value=json.dumps(about))
     return model
 
 

@@ -13,7 +13,7 @@ from qgrad.codecs.capacity import warn_if_too_narrow
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec, warn_if_learnable
 from qgrad.codecs.wrappers.matrices import per_expert
-from qgrad.common.torch_private import count_function_modes, never_compiled
+from qgrad.common.torch_private import count_function_modes, is_jit_tracing, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
 from qgrad.metrics import meter
@@ -210,6 +210,8 @@ class Quantizer(KeepsFrozenWeight):
             if (self.calibrating or source.awaits_calibration) and not self.is_parameter:
                 return x.clone()
             step = source.learned_step()
+        if (is_compiling() or is_jit_tracing()) and dispatch.is_exporting_to_onnx():
+            return self._code_for_onnx(x, axes)
         if torch.is_grad_enabled():
             if self.estimator.differentiates_the_codec:
                 return self._code_as_written(x, axes)
@@ -218,6 +220,14 @@ class Quantizer(KeepsFrozenWeight):
         if not self.training and self.parameter_name is not None and not is_compiling():
             return self._code_frozen(x, axes, self.forward_codec, source)
         return self._code_values(x, axes, affine)[0]
+
+    def _code_for_onnx(self, x: Tensor, axes: Axes) -> Tensor:
+        if (codec := self.codec_in_force(x)) is None:
+            return x.clone()
+        with within(f"{self.path or '(model)'} {self.role}"):
+            if self._already_coded is not None and not codec.idempotent:  # a trace cannot see if that still holds
+                raise SettingError(f"It was stored in {codec}, and coding it again may move it. Use qgrad.export_onnx.")
+            return codec(x, None, self.axis_for(codec, axes))
 
     def _decode(self, x: PackedParameter, axes: Axes) -> Tensor:
         held, codec = x.held, self.forward_codec

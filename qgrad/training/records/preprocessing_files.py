@@ -16,13 +16,21 @@ FORMAT_VERSION = 1
 FILE, TOKENIZER = "preprocessing.json", "tokenizer"
 
 
-def save_preprocessing(trained_on: TrainedOn, folder: Path) -> None:
-    """Write what the run's model expects of its data."""
+def describe_preprocessing(trained_on: TrainedOn) -> dict[str, Any]:
+    """As plain data, without any tokenizer."""
     record, steps = _fields(trained_on), trained_on.preprocessing
     if steps is not None:
         record["preprocessing"] = {"kind": steps.kind, **_fields(steps)}
     if isinstance(steps, Tokens | ModelText):
-        record["preprocessing"].pop("tokenizer").save_pretrained(folder / TOKENIZER)
+        del record["preprocessing"]["tokenizer"]
+    return record
+
+
+def save_preprocessing(trained_on: TrainedOn, folder: Path) -> None:
+    """Write what the run's model expects of its data."""
+    record = describe_preprocessing(trained_on)
+    if isinstance(steps := trained_on.preprocessing, Tokens | ModelText):
+        steps.tokenizer.save_pretrained(folder / TOKENIZER)
     try:
         text = json.dumps({"format_version": FORMAT_VERSION} | record)
     except TypeError as error:

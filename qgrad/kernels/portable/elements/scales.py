@@ -97,7 +97,7 @@ def _divide(x: Tensor, number: float) -> Tensor:
     return x / torch.full_like(x, number)  # given a plain number, a GPU multiplies by its reciprocal
 
 
-def _float_scales(below: Tensor, above: Tensor, element: Element) -> Scales:
+def float_scales(below: Tensor, above: Tensor, element: Element) -> Scales:
     """The absmax or affine scales of groups that reach `below` under zero and `above` over it."""
     is_affine = element.scale_rule == "affine"
     span = above + below if is_affine else torch.maximum(above, below)
@@ -159,7 +159,7 @@ def scales_for(ends: Tensor, tensor_scale: Tensor | None, element: Element) -> S
     """The scales of groups with this range."""
     below, above = ends
     if element.scale_bits == 32:
-        return _float_scales(below, above, element)
+        return float_scales(below, above, element)
     most = torch.maximum(below, above)
     if tensor_scale is not None:
         wanted = (_divide(most, element.largest) / tensor_scale).clamp(element.scale_floor, 448).float()

@@ -1,0 +1,191 @@
+"""The round trip in the operators that ONNX has: no view of a float's bits, and no Python number from a batch's size.
+
+It gives the bits of `elements/`, which explains each method, for finite values.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qgrad.errors import SettingError
+from qgrad.kernels.formats import SMALLEST_E4M3, SMALLEST_SCALE, Element, Float, Grid, Table
+from qgrad.kernels.layout import SCALE_ROWS, Grouping
+from qgrad.kernels.portable.elements.any_format import within_reach
+from qgrad.kernels.portable.elements.scales import Scales, float_scales, tensor_scale_for
+from qgrad.kernels.portable.elements.values import by_blocks
+
+OPERATIONS = ("round_values", "find_scales", "mean_magnitudes")
+
+
+def _exponent_of(size: Tensor) -> Tensor:
+    """floor(log2), or -127 under float32's normal numbers. The logarithm is only a guess, which is then put right."""
+    normal = size.clamp(SMALLEST_SCALE, torch.finfo(torch.float32).max)
+    guess = torch.log2(normal).floor().clamp(-126, 127)
+    power = _power_of_two(guess)
+    exact = guess + (normal - power >= power).to(size.dtype) - (power > normal).to(size.dtype)
+    return torch.where(size < SMALLEST_SCALE, -127.0, exact)
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    return torch.pow(torch.full_like(exponent, 2.0), exponent)
+
+
+def _whole(steps: Tensor, rounding: str) -> Tensor:
+    if rounding in ("nearest", "floor", "ceil"):
+        return {"nearest": torch.round, "floor": torch.floor, "ceil": torch.ceil}[rounding](steps)
+    if rounding == "nearest_up":
+        return steps.floor() + (steps - steps.floor() >= 0.5).to(steps.dtype)
+    whole = steps.abs().floor()
+    return (whole if rounding == "toward_zero" else whole + (steps.abs() - whole >= 0.5).to(steps.dtype)) * steps.sign()
+
+
+def _round_grid(x: Tensor, grid: Grid) -> Tensor:
+    x = x.clamp(grid.low, grid.high) if grid.overflow == "saturate" else x
+    steps = _whole(x * 2.0**grid.frac_bits, grid.rounding)
+    if grid.overflow == "wrap":
+        period = 2.0**grid.bits
+        first = -period / 2 if grid.signed else 0.0
+        steps = steps - (steps / period).round() * period
+        steps = torch.where(steps < first, steps + period, torch.where(steps >= first + period, steps - period, steps))
+    y = steps * 2.0**-grid.frac_bits
+    if grid.overflow == "infinity":
+        return torch.where(y > grid.high, math.inf, torch.where(y < grid.low, -math.inf, y))
+    return y.clamp(grid.low, grid.high) if grid.overflow == "wrap" else y
+
+
+def _round_float(x: Tensor, element: Float) -> Tensor:
+    if element.overflow == "saturate" or element.rounding == "toward_zero":
+        x = x.clamp(-element.high, element.high)
+    elif element.rounding in ("floor", "ceil"):
+        x = x.clamp(max=element.high) if element.rounding == "floor" else x.clamp(min=-element.high)
+    exponent = _exponent_of(x.abs()).clamp(min=max(element.min_exponent, -126))
+    binade, steps = _power_of_two(exponent), torch.full_like(x, 2.0**element.man_bits)
+    steps = steps if element.subnormals else torch.where(x.abs() < 2.0**element.min_exponent, 1.0, steps)
+    scaled = x / binade * steps
+    whole = _whole(scaled, element.rounding)
+    if element.rounding == "nearest" and element.man_bits == 0:
+        half = (exponent - element.min_exponent) / 2
+        whole = torch.where((scaled.abs() == 1.5) & (half != half.floor()), x.sign(), whole)
+    y = whole / steps * binade
+    if element.overflow == "saturate":
+        return y
+    return torch.where(y.abs() > element.high, y * (math.inf if element.specials == "ieee" else math.nan), y)
+
+
+def _round_table(x: Tensor, table: Table) -> Tensor:
+    """By bisection."""
+    values, thresholds = (
+        torch.tensor(each, dtype=x.dtype, device=x.device) for each in (table.values, table.thresholds)
+    )
+    x, codes, count = x.clamp(table.low, table.high), torch.zeros_like(x, dtype=torch.int64), len(table.thresholds)
+    for bit in reversed(range(count.bit_length())):
+        trial = (codes + 2**bit).clamp(max=count)
+        codes = torch.where(x >= thresholds[trial - 1], trial, codes)
+    return values[codes]
+
+
+def _grouped(x: Tensor, grouping: Grouping, padding: float = 0.0) -> tuple[Tensor, list[int]]:
+    """`x` with an axis for the values of a block, and the axes that one scale is shared along."""
+    axis, block = grouping.axis_in(x.dim()), grouping.scale
+    if axis is None or isinstance(block, str):
+        return x.reshape(1) if not x.dim() else x, [each for each in range(max(x.dim(), 1)) if each != axis]
+    block = min(block, x.shape[axis])
+    if missing := -x.shape[axis] % block:
+        x = functional.pad(x, (0, 0) * (x.dim() - 1 - axis) + (0, missing), value=padding)
+    return x.unflatten(axis, (-1, block)), [axis + 1]
+
+
+def _per_value(per_group: Tensor, x: Tensor, grouping: Grouping) -> Tensor:
+    """In a shape that broadcasts to `x`."""
+    grouped, shared = _grouped(x, grouping)
+    spread = per_group.reshape([1 if at in shared else length for at, length in enumerate(grouped.shape)])
+    if grouped.dim() == max(x.dim(), 1):
+        return spread if x.dim() else spread.reshape(())
+    axis = shared[0] - 1
+    return spread.expand(grouped.shape).flatten(axis, axis + 1).narrow(axis, 0, x.shape[axis])
+
+
+def _e4m3_value(code: Tensor) -> Tensor:
+    exponent = ((code / 8).floor() - 1).clamp(min=0)
+    return (code - 8 * exponent) * _power_of_two(exponent - 9)
+
+
+def _scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Scales:
+    """Its codes are floats."""
+    if given is not None and len(given) == SCALE_ROWS:
+        is_affine, has_two = element.scale_rule == "affine", element.scale_rule == "two_level"
+        return Scales(given[0], given[1] if is_affine else None, given[2, :1] if has_two else None)
+    if element.refines_scales:
+        raise SettingError("ONNX cannot search for a scale, as :mse and :four6 do. Drop that option.")
+    if given is None:
+        grouped, shared = _grouped(torch.where(x.isfinite(), x, 0.0), grouping)
+        given = torch.stack([-grouped.amin(shared).clamp(max=0), grouped.amax(shared).clamp(min=0)])
+    ends = given.to(x.dtype).reshape(2, -1)
+    if element.scale_bits == 32:
+        return float_scales(ends[0], ends[1], element)
+    most, tensor_scale = ends.amax(0), tensor_scale_for(ends, element)
+    if tensor_scale is not None:
+        wanted = (most / torch.full_like(most, element.largest) / tensor_scale).clamp(element.scale_floor, 448).float()
+        exponent = _exponent_of(wanted).clamp(min=-6)
+        steps = _whole(wanted / _power_of_two(exponent - 3), "ceil" if element.scale_rounding == "up" else "nearest")
+        return Scales(8 * (exponent + 6) + steps, tensor_scale=tensor_scale)
+    (fraction, top), exponent = math.frexp(element.largest), _exponent_of(most)
+    if element.scale_rule == "pow2_ceil":
+        exponent = exponent + ((most > _power_of_two(exponent) * (2 * fraction)) & (exponent > -127)).to(most.dtype)
+    return Scales((exponent - (top - 1) + 127).clamp(0, 254).float())
+
+
+def _factors(scales: Scales, element: Element) -> tuple[Tensor, Tensor]:
+    if element.scale_bits == 32:
+        return scales.factors(element)
+    if scales.tensor_scale is None:
+        return _power_of_two(127 - scales.stored), _power_of_two(scales.stored - 127)
+    e4m3 = _e4m3_value(scales.stored)
+    return 1 / scales.tensor_scale / e4m3.clamp(min=SMALLEST_E4M3), scales.tensor_scale * e4m3
+
+
+def round_values(x: Tensor, element: Element, key: object, grouping: Grouping | None, given: Tensor | None) -> Tensor:
+    """The round trip."""
+    if element.draws_random_bits:
+        raise SettingError("ONNX cannot repeat stochastic rounding. Round to nearest.")
+    wide = x.detach().to(torch.float64 if x.dtype is torch.float64 or element.needs_float64 else torch.float32)
+    return by_blocks(lambda own, by: _rounded(own, element, by, given), wide, grouping).to(x.dtype)
+
+
+def _rounded(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
+    scaled, down, zero = x, None, None
+    if grouping is not None:
+        scales = _scales(x, element, grouping, given)
+        up, down = (_per_value(each, x, grouping) for each in _factors(scales, element))
+        scaled, zero = x * up, None if scales.zero_points is None else _per_value(scales.zero_points, x, grouping)
+    scaled = within_reach(x, scaled, element, zero)
+    if isinstance(element, Grid):
+        y = _round_grid(scaled, element)
+    else:
+        y = _round_float(scaled, element) if isinstance(element, Float) else _round_table(scaled, element)  # type: ignore[arg-type]
+    return y if down is None else y * down
+
+
+def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
+    """The table of the scales."""
+    return _scales(x.detach().to(torch.promote_types(x.dtype, torch.float32)), element, grouping, given).table()
+
+
+def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor | None:
+    """Each value's scale."""
+    return (
+        None
+        if grouping is None
+        else _per_value(_factors(_scales(x, element, grouping, given), element)[1], x, grouping)
+    )
+
+
+def mean_magnitudes(x: Tensor, grouping: Grouping) -> Tensor:
+    """Its sums are in float64, and in the runtime's own order."""
+    (sizes, shared), ones = (
+        _grouped(x.detach().double().abs(), grouping),
+        _grouped(torch.ones_like(x).double(), grouping)[0],
+    )
+    return (sizes.sum(shared) / ones.sum(shared)).float().flatten()
