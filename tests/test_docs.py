@@ -18,6 +18,9 @@ pytestmark = pytest.mark.usefixtures("own_registry")
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+IN_ORDER = ROOT / "docs" / "sensor-to-chip.md"
+"""Its Python and its commands build on each other."""
+APART = [page for page in PAGES if page != IN_ORDER]
 
 
 def blocks(page, language):
@@ -29,7 +32,7 @@ def commands(page):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in APART if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples(page, tmp_path, monkeypatch):
     """The examples hold their own assertions."""
     monkeypatch.chdir(tmp_path)
@@ -39,7 +42,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, APART)), ids=lambda page: page.name)
 @pytest.mark.slow
 def test_command_lines(page, cli):
     for command in commands(page):
@@ -47,6 +50,23 @@ def test_command_lines(page, cli):
         folders = [argument for argument in arguments if argument.startswith(("hydra.run.dir=", "hydra.sweep.dir="))]
         run = cli(*(a for a in arguments if a not in folders), folder=folders[0].partition("=")[2] if folders else None)
         assert run.status == 0, f"{command}\n{run.err}"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_from_a_sensor_to_qonnx(cli):
+    names, said = {}, ""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", IN_ORDER.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(block, str(IN_ORDER), "exec"), names)
+        elif language == "text":
+            assert block in said
+        for command in block.replace("\\\n", "").splitlines() if language == "sh" else ():
+            arguments = [each for each in shlex.split(command)[1:] if not each.startswith("hydra.run.dir=")]
+            run = cli(*arguments, steps=None, folder=Path("outputs/sensor"))
+            assert run.status == 0, run.err
+            said += run.out
+    assert run.summary()["test/accuracy"] > 0.9
+    assert len(names["simulated"]) > 1000
 
 
 def test_docstrings():

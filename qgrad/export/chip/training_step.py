@@ -72,6 +72,9 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
     _check_products(model)
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
     arrays |= {f"step/before/{name}": each.detach().numpy().copy() for name, each in parameters.items()}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:  # its sites take their paths from these
+        group["param_names"] = [names[parameter] for parameter in group["params"]]
     sites = {site.site.address: site for site in quantizers_of(model)}
     for path, module in model.named_modules():
         if isinstance(module, _DROPOUTS):
@@ -91,10 +94,9 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
         notes.append(f"The step updates {listed(masters)} in float. To store them in integers, set updates.weights.")
     if not any(coding.when == "backward" for coding in codings):
         notes.append("The step's backward pass is in float. To code it, set quantizer.backward.")
-    names = {parameter: name for name, parameter in model.named_parameters()}
     groups = [
         {key: value for key, value in group.items() if isinstance(value, int | float | tuple) and key != "params"}
-        | {"parameters": [names[parameter] for parameter in group["params"]]}
+        | {"parameters": group["param_names"]}
         for group in optimizer.param_groups
     ]
     return {"optimizer": type(optimizer).__name__, "groups": groups, **step.about, "codings": described}
