@@ -72,16 +72,14 @@ def test_any_element_codec_gains_and_its_file_holds_just_those_weights(name, tmp
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_other_dtypes(dtype):
-    solved, nearest, own = output_errors(
-        nn.Linear(32, 8).to(dtype), correlated(200, 32).to(dtype), Rule(weight="int3@8")
-    )
+    _, nearest, own = output_errors(nn.Linear(32, 8).to(dtype), correlated(200, 32).to(dtype), Rule(weight="int3@8"))
     assert own < 0.6 * nearest
 
 
 def test_a_grouped_convolution():
     x = torch.randn(16, 4, 12, 12).cumsum(2).cumsum(3)
     layer = nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2, padding_mode="reflect")
-    solved, nearest, own = output_errors(layer.to(memory_format=torch.channels_last), x, Rule(weight="int3@channel"))
+    _, nearest, own = output_errors(layer.to(memory_format=torch.channels_last), x, Rule(weight="int3@channel"))
     assert own < 0.3 * nearest
 
 

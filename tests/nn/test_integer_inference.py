@@ -34,7 +34,10 @@ def step_and_zero(x):
 
 
 def test_sites_are_where_a_chip_rounds():
-    assert set(activations(in_integers("cnn")[0])) == {("", "input"), *((n, "output") for n in ("relu1", "relu2", "fc"))}
+    assert set(activations(in_integers("cnn")[0])) == {
+        ("", "input"),
+        *((n, "output") for n in ("relu1", "relu2", "fc")),
+    }
     assert set(activations(in_integers("residual")[0])) == {
         ("", "input"),
         *(("relu", f"call{number}.output") for number in (0, 1)),
@@ -52,7 +55,10 @@ def test_fixed_point_equals_the_arithmetic_written_out(bits):
     model, x = trained("residual")
     model, x, step, end = model.double(), x.double(), 2.0**-bits, 2 ** (bits + 3)
     gain = model.norm.weight / (model.norm.running_var + model.norm.eps).sqrt()
-    stem = model.stem.weight * gain.view(-1, 1, 1, 1), (model.stem.bias - model.norm.running_mean) * gain + model.norm.bias
+    stem = (
+        model.stem.weight * gain.view(-1, 1, 1, 1),
+        (model.stem.bias - model.norm.running_mean) * gain + model.norm.bias,
+    )
 
     def coded(x):
         return (x / step).round().clamp(-end, end - 1) * step
@@ -72,13 +78,16 @@ def test_fixed_point_equals_the_arithmetic_written_out(bits):
 def test_a_bias_counts_in_the_units_of_the_sums(weight, backend):
     layer, x = nn.Linear(16, 6), torch.randn(32, 16)
     w, bias = layer.weight.detach(), layer.bias.detach()
-    unit = step_and_zero(x)[0] * {
-        "int8@channel": w.abs().amax(1) / 127,
-        "int4": w.abs().max() / 7,
-        "uint8@channel": (w.amax(1) - w.amin(1)) / 255,
-        "sign": w.abs().mean(),
-        "ternary@channel": w.abs().mean(1),
-    }[weight]
+    unit = (
+        step_and_zero(x)[0]
+        * {
+            "int8@channel": w.abs().amax(1) / 127,
+            "int4": w.abs().max() / 7,
+            "uint8@channel": (w.amax(1) - w.amin(1)) / 255,
+            "sign": w.abs().mean(),
+            "ternary@channel": w.abs().mean(1),
+        }[weight]
+    )
     qgrad.calibrate(qgrad.quantize_model(layer.eval(), policy(weight, "uint8")), [x])
     torch.testing.assert_close(layer.coded_parameter("bias"), (bias / unit).round() * unit, rtol=1e-6, atol=0)
     assert not torch.allclose(layer.coded_parameter("bias"), bias, rtol=1e-6, atol=0)
@@ -108,7 +117,7 @@ def test_a_dead_channel_keeps_its_bias(gain, power_of_two):
 
 def test_powers_of_two_take_a_sign_only_where_it_is_needed():
     model, x = in_integers("residual", "int8@channel", "uint8", power_of_two=True)
-    signs = {place: name.startswith("int8") for place, name in activations(model).items()}
+    signs = {place: not name.startswith("u") for place, name in activations(model).items()}
     assert {place[0] for place in signs if signs[place]} == {"", "conv", "fc"}
     for values in (seen_by(model.pool, model, x)[0], model(x), model.conv.coded_parameter("weight")[0]):
         step = values.unique().diff().min()
@@ -122,7 +131,12 @@ def test_rules_choose_formats_and_the_default_input_is_the_models():
         "head": Rule(index=-1, inherit=True, input="q3.1", output=None),
     }
     model, _ = in_integers("cnn", rules=rules, input="q2.2")
-    expected = {("", "input"): "q2.2", ("relu1", "output"): "uq2.6", ("relu2", "output"): "uq3.3", ("fc", "input"): "q3.1"}
+    expected = {
+        ("", "input"): "q2.2",
+        ("relu1", "output"): "uq2.6",
+        ("relu2", "output"): "uq3.3",
+        ("fc", "input"): "q3.1",
+    }
     assert activations(model) == expected
     for layer, fraction in ((model.conv1, 2 + 4), (model.conv2, 6 + 4), (model.fc, 1 + 4)):
         assert torch.equal(layer.coded_parameter("bias"), (layer.bias * 2**fraction).round() / 2**fraction)
@@ -333,5 +347,5 @@ def test_a_live_run_resumes_to_the_bit(cli):
     settings = "policy=integer_inference", "quantizer=int8", "data.limit=128"
     whole = cli(*settings, "trainer.epochs=2", steps=None)
     half = cli(*settings, "trainer.epochs=1", steps=None)
-    resumed = cli(*settings, "trainer.epochs=2", f"trainer.resume={half.folder}", steps=None, folder=half.folder)
+    resumed = cli(*settings, "trainer.epochs=2", f"trainer.resume={half.folder}", steps=None)
     assert resumed.summary()["test/loss"] == whole.summary()["test/loss"], resumed.err

@@ -12,9 +12,8 @@ from qgrad.errors import SettingError
 
 OUTPUT = "output"
 FORMAT_VERSION = 1
-_FARTHEST = (
-    0.25  # a flipped rounding moves later layers too, but it leaves most examples' outputs about where they were
-)
+# A flipped rounding moves later layers too, but it leaves most examples' outputs about where they were.
+_FARTHEST = 0.25
 
 
 class Nodes:
@@ -48,9 +47,10 @@ class Nodes:
 def stamp(model: Any, about: Mapping[str, Any]) -> Any:
     """Note who has written it and in which version of the format, and what is known `about` its data."""
     model.producer_name = "qgrad"
-    model.metadata_props.add(key="qgrad.format_version", value=str(FORMAT_VERSION))
-    if about:
-        model.metadata_props.add(key="qgrad.data", value=json.dumps(about))
+    for holder in (model, model.graph):  # onnxruntime reads the first, and qonnx the second
+        holder.metadata_props.add(key="qgrad.format_version", value=str(FORMAT_VERSION))
+        if about:
+            holder.metadata_props.add(key="qgrad.data", value=json.dumps(about))
     return model
 
 

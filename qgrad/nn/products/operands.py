@@ -54,9 +54,8 @@ class SumSite(MatmulSite):
     """The accumulator of one of the three matmuls."""
 
     def __init__(self, path: str, matmul: str, codec: Codec, options: str) -> None:
-        super().__init__(
-            path, f"{matmul}.accumulate", *((codec, None) if matmul == "output" else (None, codec)), options
-        )
+        forward, backward = (codec, None) if matmul == "output" else (None, codec)
+        super().__init__(path, f"{matmul}.accumulate", forward, backward, options)
 
     def _change(self, forward: Codec | None, backward: Codec | None) -> None:
         way, codec, other = ("forward", forward, backward) if self.forward_codec else ("backward", backward, forward)

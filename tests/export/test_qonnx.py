@@ -1,0 +1,110 @@
+"""QONNX files, as qonnx's executor and hls4ml run them."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from chip_models import in_integers, policy
+from torch import nn
+
+import qgrad
+from qgrad import Rule
+from qgrad.errors import SettingError
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FORMATS = {8: ("q2.6", "q4.4"), 4: ("q1.3", "q3.1")}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def executed(path, x):
+    from qonnx.core.modelwrapper import ModelWrapper
+    from qonnx.core.onnx_exec import execute_onnx
+
+    return execute_onnx(ModelWrapper(str(path)), {"input": x.numpy()})["output"]
+
+
+def assert_same_on_other_inputs(model, x, path):
+    assert qgrad.export_onnx(model, x, path, "qonnx").is_exact
+    expected = model(other := 1.5 * torch.randn_like(x)).detach().numpy()
+    assert np.array_equal(executed(path, other), expected) and len(np.unique(expected)) > 3
+
+
+@pytest.mark.parametrize("bits", FORMATS)
+@pytest.mark.parametrize("name", ["mlp", "cnn", "cnn1d", "residual", pytest.param("resnet", marks=pytest.mark.slow)])
+def test_the_executor_gives_the_models_bits(name, bits, path):
+    assert_same_on_other_inputs(*in_integers(name, *FORMATS[bits]), path)
+    graph = onnx.load(path).graph
+    constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    assert {float(constants[node.input[3]]) for node in graph.node if node.op_type == "Quant"} == {bits, 32}
+
+
+@pytest.mark.parametrize("name", ["odd_cnn", "functional"])
+def test_every_operation_under_calibrated_powers_of_two(name, path):
+    assert_same_on_other_inputs(*in_integers(name, "int5@channel", "uint7", power_of_two=True), path)
+
+
+@pytest.mark.parametrize("options", [":floor", ":ceil", ":rtz", ":rna", ":sym"])
+def test_modes(options, path):
+    assert_same_on_other_inputs(*in_integers("mlp", f"q2.3{options}", f"q2.4{options}"), path)
+
+
+def test_a_head_that_gives_its_sums(path):
+    assert_same_on_other_inputs(*in_integers("mlp", rules={"head": Rule(index=-1, inherit=True, output=None)}), path)
+
+
+@pytest.mark.parametrize("weight", ["int8@channel", "uint4@channel", "sign", "ternary"])
+def test_any_scales_agree_but_near_ties(weight, path):
+    model, x = in_integers("cnn", weight, "uint8", examples=100)
+    qgrad.export_onnx(model, x, path, "qonnx")
+    assert np.isclose(executed(path, x), model(x).detach().numpy(), rtol=1e-5).mean() > 0.97
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"output": "q4.4:rhu"}, "cannot round as q4.4:rhu"),
+        ({"output": "q4.4:wrap"}, "wraps"),
+        ({"accumulate": "q4.4"}, "sums are exact"),
+    ],
+)
+def test_what_quant_cannot_do_is_refused(options, words, path):
+    with pytest.raises(SettingError, match=f"(?s)QONNX cannot express.*{words}.*--format npz"):
+        qgrad.export_onnx(*in_integers("mlp", **options), path, "qonnx")
+    assert not path.exists()
+
+
+def test_sums_beyond_float32_are_told(path):
+    model = qgrad.quantize_model(nn.Sequential(nn.Linear(64, 4)), policy("q4.12", "q4.12"))
+    assert "executor sums in float32" in str(qgrad.export_onnx(model, torch.randn(8, 64), path, "qonnx"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", FORMATS)
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_hls4ml_simulates_the_models_bits(name, bits, path, monkeypatch):
+    import hls4ml
+    from qonnx.core.modelwrapper import ModelWrapper
+    from qonnx.transformation.channels_last import ConvertToChannelsLastAndClean
+    from qonnx.util.cleanup import cleanup_model
+
+    monkeypatch.chdir(path.parent)
+    model, x = in_integers(name, *FORMATS[bits], examples=300)
+    qgrad.export_onnx(model, x[:1], path, "qonnx")
+    graph = cleanup_model(ModelWrapper(str(path)))
+    if name == "cnn":
+        graph = cleanup_model(graph.transform(ConvertToChannelsLastAndClean(make_input_channels_last=True)))
+    config = hls4ml.utils.config_from_onnx_model(graph, granularity="name", backend="Vitis")
+    config["LayerName"]["global_in"] = {"Precision": {"result": f"fixed<{bits},{FORMATS[bits][1][1]},RND_CONV,SAT>"}}
+    circuit = hls4ml.converters.convert_from_onnx_model(
+        graph,
+        output_dir="hls",
+        backend="Vitis",
+        io_type="io_stream" if name == "cnn" else "io_parallel",
+        hls_config=config,
+    )
+    circuit.compile()
+    assert np.array_equal(circuit.predict(x.movedim(1, -1).contiguous().numpy()), model(x).detach().numpy())
