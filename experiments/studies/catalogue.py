@@ -29,7 +29,7 @@ STUDIES = {
     ),
     "low_bit_adam": Study("AdamW's moments in 8 and 4 bits", _ACCURACY | {"compression/ratio": "ratio"}),
     "fp4_gpt": Study("Matmul recipes in a small GPT", _LOSSES),
-    "fp4_gpt_long": Study("4-bit recipes in a small GPT, over five times the steps", _LOSSES),
+    "fp4_gpt_long": Study("4-bit recipes in a small GPT, over four times the steps", _LOSSES),
     "accumulators": Study("Narrow accumulators", _ACCURACY | {"test/loss": "test loss"}),
     "ptq_vs_qat": Study(
         "Integer weights and activations",

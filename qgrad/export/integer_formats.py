@@ -134,7 +134,7 @@ def format_of_activation(site: Quantizer) -> IntegerFormat:
     """The one format of all that `site` codes."""
     codec: Any = site.forward_codec
     _check(codec, is_parameter=False)
-    if codec.keep_positive or codec.overflows_to_infinity:
+    if codec.element().positive_floor or codec.overflows_to_infinity:
         raise NoIntegers(f"{codec} has an option that integers lack. Drop :pos and :nosat.")
     if codec.grouping is not None:
         raise NoIntegers(f"{codec} has several scales in one sum. Use {replace(codec, scale='tensor')}.")

@@ -135,7 +135,7 @@ def test_a_head_that_gives_its_sums(path):
 
 @pytest.mark.parametrize("weight", ["int8@channel", "uint4@channel", "int8", "sign", "ternary"])
 def test_any_scales_agree_but_near_ties(weight, path):
-    model, x = in_integers("residual", weight, "uint8", examples=200)
+    model, x = in_integers("cnn", weight, "uint8", examples=200)
     exported, file = qgrad.export_npz(model, x, path, vectors=True), np.load(path)
     step = description_of(file)["layers"][-1]["output"]["scale"]
     gaps = np.abs(interpret(file, file["vectors/input"])[0] - model(x).detach().numpy()) / step
@@ -168,7 +168,8 @@ def test_a_narrow_accumulator_is_described(path):
     model = nn.Sequential(nn.Linear(24, 4))
     model[0].weight.data *= 8
     qgrad.quantize_model(model, policy(accumulate="q3.5:floor:wrap"))
-    assert qgrad.export_npz(model, x := 2 * torch.randn(20, 24), path, vectors=True).is_exact
+    x = 2 * torch.randn(20, 24)
+    assert qgrad.export_npz(model, x, path, vectors=True).is_exact
     file = np.load(path)
     narrow = description_of(file)["layers"][0]["accumulator"]["narrow"]
     assert [narrow[key] for key in ("bits", "scale", "rounding", "overflow")] == [8, 2**-5, "floor", "wrap"]
@@ -190,7 +191,7 @@ def test_wide_sums_are_told_and_the_model_is_left_alone(path):
     with qgrad.Meter() as meter:
         exported = qgrad.export_npz(model, x, path)
     assert "trainer.dtype=float64" in str(exported) and not any(key.startswith("vectors") for key in np.load(path))
-    assert model.training and torch.equal(state, torch.get_rng_state()) and not meter.sites()
+    assert model.training and torch.equal(state, torch.get_rng_state()) and not meter.summary()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

@@ -106,7 +106,7 @@ def test_torchs_own_exporter(dynamo, path):
             qgrad.quantize_model(nn.Linear(8, 4), Rule(weight="q4.4", bias="q4.4", input="q4.4", output="e4m3")),
             torch.randn(5, 8),
         ),
-        in_integers("residual", "int8@channel", "uint8", power_of_two=True),
+        in_integers("cnn1d", "int8@channel", "uint8", power_of_two=True),
     ]:
         torch.onnx.export(model.eval(), (x,), path, dynamo=dynamo)
         assert torch.equal(run(path, other := torch.randn_like(x)), model(other))
@@ -114,10 +114,10 @@ def test_torchs_own_exporter(dynamo, path):
 
 @slow
 @pytest.mark.parametrize(
-    "rule", [Rule(weight="int4@16", input="int8@token"), Rule(matmuls="nvfp4"), Rule(matmuls="bitnet")], ids=str
+    "rule", [Rule(weight="int4@16", input="int8@token"), Rule(matmuls="nvfp4"), Rule(matmuls="bitnet")]
 )
 def test_a_language_model(rule, path):
-    model = qgrad.quantize_model(gpt((8,), 11, 11, layers=1, width=32, heads=2), {"blocks": rule}).eval()
+    model = qgrad.quantize_model(gpt((8,), 11, 11, layers=1, width=32, heads=2), rule).eval()
     qgrad.export_onnx(model, torch.randint(11, (2, 8)), path)
     tokens = torch.randint(11, (30, 8))
     assert torch.isclose(run(path, tokens), model(tokens), atol=1e-4).float().mean() > 0.9

@@ -201,7 +201,7 @@ def test_ptq_and_recover():
 
 
 def test_a_residual_sum_does_not_count_as_left_in_float():
-    model, x = in_integers("residual")
+    model, _ = in_integers("residual")
     assert [each for each in qgrad.coverage(model).float_operations if each.what == "add"] == []
 
 

@@ -151,7 +151,8 @@ def tensor_scale_for(top: Tensor, element: Element) -> Tensor | None:
     """A two-level scale's float32, from a tensor whose largest entry is the largest magnitude."""
     if element.scale_rule != "two_level":
         return None
-    tensor_scale = _divide(top.amax().reshape(1), element.scale_top * element.largest)
+    most = top.amax(list(range(top.dim())))  # ONNX's exporter needs the axes
+    tensor_scale = _divide(most.reshape(1), element.scale_top * element.largest)
     return tensor_scale.clamp(element.least_tensor_scale, 2.0**119).float()
 
 
