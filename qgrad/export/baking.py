@@ -198,7 +198,7 @@ def _drop_our_modules(model: nn.Module, losses: Losses) -> None:
             module.__class__ = type(module).__bases__[1]
             losses[_MONTE_CARLO].append(layer.paths[0])
         if type(module) is FoldedIntoLinear:
-            module.__class__ = nn.Identity
+            module.__class__ = nn.Identity  # type: ignore[assignment]
         for name, child in list(module._modules.items()):
             if isinstance(child, Quantizer):
                 setattr(module, name, nn.Identity())

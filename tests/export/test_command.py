@@ -24,7 +24,7 @@ def signals(folder):
     y = rng.integers(3, size=1200)
     x = np.sin(np.arange(24) * (y[:, None, None] + 1) / 3) + rng.normal(0, 0.5, (1200, 2, 24))
     np.savez(folder / "signals.npz", x=x.astype(np.float32), y=y)
-    return "data=arrays", f"data.path={folder / 'signals.npz'}"
+    return "data=arrays", f"data.path={folder / 'signals.npz'}", "data.target=y"
 
 
 @pytest.mark.parametrize("fraction", [4, 12])
@@ -92,7 +92,7 @@ def test_mistakes_are_named_and_leave_nothing(cli, tmp_path):
         (("npz", tmp_path), "is a folder"),
         (("npz", "missing/out.npz"), "no folder"),
         (("npz", run.folder / "model.pt"), "run's own files"),
-        (("hf", "out"), "Hugging Face"),
+        (("hf", "out"), "no PreTrainedModel"),
     ]:
         outcome = export(cli, run, *arguments)
         assert outcome.status != 0 and words in outcome.err and "Traceback" not in outcome.err, arguments

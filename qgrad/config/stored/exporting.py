@@ -113,7 +113,7 @@ def _examples(data: Data, count: int) -> Batch:
             batches.append(first_batch(split, count))
             count -= size_of(split)
     inputs, targets = zip(*batches, strict=True)
-    return (inputs[0], targets[0]) if len(batches) == 1 else (torch.cat(inputs), torch.cat(targets))  # type: ignore[arg-type]
+    return (inputs[0], targets[0]) if len(batches) == 1 else (torch.cat(inputs), torch.cat(targets))
 
 
 def _training_step(run: LoadedRun, config: Mapping[str, Any], data: Data, targets: Tensor) -> TrainingStep:

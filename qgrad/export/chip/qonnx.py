@@ -4,6 +4,7 @@ import importlib.util
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -150,7 +151,7 @@ class _Graph:
             self._refuse(layer, f"Quant reads one signed bit as -1 and 1, unlike {format_.name}. Use sign.")
         if turned:
             scale, zero_point = (x.T if x.dim() == 2 else x for x in (format_.scale, format_.zero_point))
-            values, format_ = values.T, IntegerFormat(**vars(format_) | {"scale": scale, "zero_point": zero_point})
+            values, format_ = values.T, replace(format_, scale=scale, zero_point=zero_point)
         result = self._quant(name, self.nodes.constant(name, values.float().numpy()), format_)
         self.shapes[result] = tuple(values.shape)
         return result

@@ -1,6 +1,7 @@
 """One training step, with every tensor that it codes and the random bits that it rounds them by."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from qgrad.codecs.wrappers.ranged import Ranged
 from qgrad.errors import SettingError
 from qgrad.export.chip.arrays import Arrays, as_integers, describe_format
 from qgrad.export.integer_formats import with_scales
@@ -83,7 +85,8 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
         each.register_post_accumulate_grad_hook(
             lambda own, key=f"step/gradient/{name}": arrays.update({key: own.grad.to_dense().numpy().copy()})
         )
-    with torch.enable_grad(), Meter(), listening_to_codings() as codings:
+    with torch.enable_grad(), Meter(), listening_to_codings() as codings, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fused: .* needs float64")  # the user has not asked for that dtype
         step.take(model.train(), optimizer, x.double())
     arrays |= {f"step/after/{name}": each.detach().numpy().copy() for name, each in parameters.items()}
     obstacles: dict[str, list[str]] = {}
@@ -104,7 +107,7 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
 
 def _check_products(model: nn.Module) -> None:
     """Their keys are drawn where no listener hears."""
-    codecs = {
+    codecs: dict[str, list[Any]] = {
         matmuls.path: [site.codec for site in matmuls.children() if hasattr(site, "codec")]
         + [own.codec for name in OPERANDS if (own := matmuls.accumulator_of(name))]
         for matmuls in model.modules()
@@ -115,7 +118,7 @@ def _check_products(model: nn.Module) -> None:
 
 
 def _note_masks(module: nn.Module, key: str, arrays: Arrays) -> None:
-    states = []
+    states: list[Tensor] = []
 
     def after(module: nn.Module, args: Any, _: object) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -138,7 +141,7 @@ def _describe(coding: Coded, site: Any, arrays: Arrays, obstacles: dict[str, lis
     described: dict[str, Any] = {"key": key, "path": coding.site.path, "role": coding.site.role, "pass": coding.when}
     if coding.when == "forward" and site is not None:
         described |= {"estimator": str(site.estimator), "zero_clipped_grad": site.zero_clipped_grad}
-    codec: Any = coding.codec.codec if hasattr(coding.codec, "ends") else coding.codec
+    codec: Any = coding.codec.codec if isinstance(coding.codec, Ranged) else coding.codec
     if not (codec.has_element_format and codec.has_integer_codes and coding.coded.isfinite().all()):
         reason = f"{codec} is neither fixed point nor integers, or the step is not finite. Use a format such as q4.12."
         obstacles.setdefault(reason, []).append(f"{place} ({coding.when})")

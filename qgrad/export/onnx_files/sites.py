@@ -98,8 +98,8 @@ class Integers:
             options = {"axis": self.axis, "block_size": self.block}
         kind = getattr(nodes.onnx.TensorProto, f"{'U' * (not format_.signed and self.width < 32)}INT{self.width}")
         dtype = nodes.onnx.helper.tensor_dtype_to_np_dtype(kind)
-        codes, zero_point = (x.int().numpy().astype(dtype) for x in (self.codes, zero_point))
-        parts = {"codes": codes, "scale": scale.float().numpy(), "zero_point": zero_point}
+        codes, zeros = (x.int().numpy().astype(dtype) for x in (self.codes, zero_point))
+        parts = {"codes": codes, "scale": scale.float().numpy(), "zero_point": zeros}
         own = [nodes.constant(f"{self.name}.{part}", value) for part, value in parts.items()]
         return nodes.add("DequantizeLinear", self.name, *own, **options)
 

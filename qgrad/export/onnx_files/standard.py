@@ -100,7 +100,7 @@ def _traced(flat: _Flat, survey: Survey, inputs: Inputs, outputs: int) -> Any:
     unpack(flat)
     flat.float()
     for number, site in enumerate(survey.replacements):
-        site.__class__, site.number = _Marked, number  # type: ignore[assignment]
+        site.__class__, site.number = _Marked, number
     replacements = list(survey.replacements.values())
     opset = max((each.opset for each in replacements), default=USUAL_OPSET)
     if opset == NEWER_OPSET:  # there onnxruntime's optimizer fails on an int8 that is pooled or reshaped

@@ -128,7 +128,8 @@ def _scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | Non
     most, tensor_scale = ends.amax(0), tensor_scale_for(ends, element)
     if tensor_scale is not None:
         # torch's exporter fails on a clamp between a float and an int.
-        wanted = (most / torch.full_like(most, element.largest) / tensor_scale).clamp(element.scale_floor, 448.0).float()
+        wanted = most / torch.full_like(most, element.largest) / tensor_scale
+        wanted = wanted.clamp(element.scale_floor, 448.0).float()
         exponent = _exponent_of(wanted).clamp(min=-6)
         steps = _whole(wanted / _power_of_two(exponent - 3), "ceil" if element.scale_rounding == "up" else "nearest")
         return Scales(8 * (exponent + 6) + steps, tensor_scale=tensor_scale)

@@ -48,7 +48,7 @@ class LiveFold(nn.Module):
 
     def _normalised(self, result: Tensor) -> Tensor:
         shape = -1, *[1] * (self.weight_orig.dim() - 2)
-        raw = (result - self.bias.view(shape)) / self._gain(training=True).view(shape)  # type: ignore[operator]
+        raw = (result - self.bias.view(shape)) / self._gain(training=True).view(shape)
         return self.norm(raw if self.bias_orig is None else raw + self.bias_orig.view(shape))
 
 

@@ -80,6 +80,7 @@ class ProductScale(_OfLayer):
         codec, weight = site.forward_codec, self.layer.weight
         if codec.fixed_point_step is not None:
             return torch.full((1,), codec.fixed_point_step, dtype=torch.float32, device=weight.device)
+        ends: Tensor | None
         if site.packed is not None:
             ends = FixedScales.from_packed(site.packed.packed).scales
         elif (ends := None if site.observer is None else site.observer.range_for(weight)) is None:
