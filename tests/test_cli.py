@@ -95,7 +95,7 @@ def test_an_earlier_run_is_never_overwritten(cli):
 def test_a_bad_job_does_not_cost_the_others(cli):
     sweep = cli("-m", "quantizer.forward.frac_bits=50,8")
     assert (sweep.status, sweep.summary("1")["status"]) == (1, "finished")
-    assert "44 bits" in sweep.err and "Traceback" not in sweep.err
+    assert "54 bits" in sweep.err and "Traceback" not in sweep.err
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgrad.codecs import Sign
 from qgrad.codecs.coding import Coding
 from qgrad.export.integers import integers_of
 from qgrad.nn.packing.storage import Storage
 from qgrad.nn.quantizers.quantizer import Quantizer
-from qgrad.nn.quantizers.shared_grids import LEAST_STEP
 from qgrad.nn.quantizers.straight_through import Axes
+from qgrad.nn.rules.shared_grids import LEAST_STEP
 
 
 class NoIntegers(Exception):
@@ -113,7 +112,7 @@ def randomness_of(codec: Any) -> str | None:
 def _check(codec: Any, is_parameter: bool) -> None:
     if reason := randomness_of(codec):
         raise NoIntegers(reason)
-    if not codec.has_element_format or not (codec.has_integer_codes or (is_parameter and isinstance(codec, Sign))):
+    if not codec.has_element_format or not (codec.has_integer_codes or (is_parameter and codec.codes_signs)):
         kind = "a codebook" if codec.fields()["kind"] == "codebook" else "neither fixed point nor integers"
         nearest = f"int{min(max(round(codec.bits_per_code or 8), 2), 16)}{'@channel' * is_parameter}"
         raise NoIntegers(f"{codec} is {kind}. The nearest that will do is {nearest}.")
@@ -157,7 +156,7 @@ def integers_of_parameter(site: Quantizer, x: Tensor, axes: Axes, coded: Tensor)
     if not coded.isfinite().all() or not (site.packed is not None or x.isfinite().all()):
         raise NoIntegers("it is not finite.")
     axis = site.axis_for(codec, axes)
-    if isinstance(codec, Sign):
+    if codec.codes_signs:
         scale = coded.abs()
         for at in range(coded.dim()):
             scale = scale.narrow(at, 0, 1) if torch.equal(scale, scale.narrow(at, 0, 1).expand_as(scale)) else scale

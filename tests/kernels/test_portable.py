@@ -100,8 +100,11 @@ def test_without_a_back_end_the_cpu_stands_in(monkeypatch):
         def cpu(self):
             return self.as_subclass(torch.Tensor)
 
-    arrivals = []
-    monkeypatch.setattr(torch.Tensor, "to", lambda x, where: arrivals.append(where) or x)
+    def to(x, where, **options):
+        return arrivals.append(where) or x if isinstance(where, torch.device) else stock(x, where, **options)
+
+    arrivals, stock = [], torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", to)
     a, fp16 = torch.ones(1, 1, 4096), qgrad.codec("fp16")
     sums = routing.execute(
         "matmul", False, a.as_subclass(Elsewhere), a.mT, *map(fp16.element, (torch.float64, a.dtype)), None, 0

@@ -128,12 +128,15 @@ def test_hugging_face_models_with_their_cache_and_padding(kind):
     config = getattr(transformers, f"{kind}Config")(**sizes, intermediate_size=32, bos_token_id=0, eos_token_id=0)
     model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(20, (12, 10))
     padded = {"input_ids": nn.functional.pad(tokens, (0, 5)), "attention_mask": nn.functional.pad(tokens >= 0, (0, 5))}
-    plain, masked = (qgrad.gptq(copy.deepcopy(model), [each], "int3@8") for each in (tokens, padded))
+    batches = tokens, padded, padded["input_ids"]
+    plain, masked, unmasked = (qgrad.gptq(copy.deepcopy(model), [each], "int3@8") for each in batches)
     assert plain.config.use_cache and plain.training
-    same = [(a == b).float().mean() for a, b in zip(plain.parameters(), masked.parameters(), strict=True)]
+    # Attention may sum longer rows in another order, which moves the last bits of the scales.
+    pairs = [zip(plain.parameters(), each.parameters(), strict=True) for each in (masked, unmasked)]
+    same, without_mask = ([a.isclose(b, 1e-4, 0).float().mean() for a, b in each] for each in pairs)
     nearest = qgrad.quantize_model(copy.deepcopy(model), Rule(part="block_matrices", weight="int3@8"))
     errors = [(each.eval()(tokens).logits - model.eval()(tokens).logits).square().sum() for each in (plain, nearest)]
-    assert min(same) > 0.97 and errors[0] < errors[1]
+    assert min(same) > 0.97 and min(without_mask) < 0.5 and errors[0] < errors[1]
 
 
 def test_the_result_survives_copies_packing_and_fine_tuning():

@@ -79,6 +79,12 @@ class KernelCodec(Codec):
     scale: Scale
     _elements: dict[torch.dtype, Element]
 
+    codes_signs = False
+    """Whether its values are plus and minus a scale, which a chip takes for the integers 1 and -1."""
+
+    can_count_in_sums = False
+    """Whether it is just a width, so that a bias in it can take the step of its layer's sums."""
+
     def _check_scale(self) -> None:
         if isinstance(self.scale, str):
             check_choice("scale", self.scale, ("tensor", "channel", "token"))
@@ -105,6 +111,10 @@ class KernelCodec(Codec):
 
     def with_range(self, ends: Tensor) -> Codec:
         return Ranged(self, ends)
+
+    def under_power_of_two(self, is_never_negative: bool) -> Codec | None:
+        """These integers without a zero point, and with their scale rounded up. None if it has no such form."""
+        return None
 
     def _scaling(self, x: Tensor, axis: int | None) -> tuple[Grouping | None, Tensor | None]:
         if self.scale is None:

@@ -3,11 +3,12 @@
 import functools
 import inspect
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
 
+from qgrad.codecs.base import Codec
 from qgrad.codecs.formats.element import ElementCodec
 from qgrad.codecs.formats.limits import floor_to_dtype
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole
@@ -104,6 +105,9 @@ class FixedPoint(ElementCodec):
     @property
     def has_integer_codes(self) -> bool:
         return True
+
+    def under_power_of_two(self, is_never_negative: bool) -> Codec:
+        return replace(self, scale_rule="pow2_ceil") if self.scale and self.scale_rule == "float32" else self
 
     @property
     def can_hold_sums(self) -> bool:

@@ -1,10 +1,12 @@
 """Integers under a scale."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 
+from qgrad.codecs.base import Codec
 from qgrad.codecs.formats.element import ElementCodec, Scale
+from qgrad.codecs.formats.fixed_point import FixedPoint
 from qgrad.codecs.formats.limits import floor_to_dtype
 from qgrad.errors import SettingError, check_flag, check_whole
 from qgrad.kernels.formats import Element, Grid
@@ -32,6 +34,8 @@ class Integer(ElementCodec):
     scale: Scale = "tensor"
     full_range: bool = False
 
+    can_count_in_sums = True
+
     def __post_init__(self) -> None:
         check_flag("signed", self.signed)
         check_whole("bits", self.bits, *((2, 32) if self.signed else (1, 16)))
@@ -55,6 +59,12 @@ class Integer(ElementCodec):
     @property
     def has_integer_codes(self) -> bool:
         return True
+
+    def under_power_of_two(self, is_never_negative: bool) -> Codec:
+        if not self.signed and is_never_negative:
+            kept = {name: getattr(self, name) for name in ("rounding", "random_bits", "scale", "scale_from")}
+            return FixedPoint(self.bits, 0, signed=False, scale_rule="pow2_ceil", **kept)
+        return replace(self, scale_rule="pow2_ceil", signed=True) if self.scale_rule == "float32" else self
 
     def _largest(self, bare: Element) -> float:
         return bare.high + 0.5 * self.full_range

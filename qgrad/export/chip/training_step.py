@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qgrad.codecs.wrappers.ranged import Ranged
 from qgrad.errors import SettingError
 from qgrad.export.chip.arrays import Arrays, as_integers, describe_format
 from qgrad.export.integer_formats import with_scales
@@ -141,7 +140,8 @@ def _describe(coding: Coded, site: Any, arrays: Arrays, obstacles: dict[str, lis
     described: dict[str, Any] = {"key": key, "path": coding.site.path, "role": coding.site.role, "pass": coding.when}
     if coding.when == "forward" and site is not None:
         described |= {"estimator": str(site.estimator), "zero_clipped_grad": site.zero_clipped_grad}
-    codec: Any = coding.codec.codec if isinstance(coding.codec, Ranged) else coding.codec
+    packed = coding.codec.encode(coding.x, coding.key or 0, coding.axis)
+    codec: Any = packed.codec  # without an observer's range, whose scales the bytes hold
     if not (codec.has_element_format and codec.has_integer_codes and coding.coded.isfinite().all()):
         reason = f"{codec} is neither fixed point nor integers, or the step is not finite. Use a format such as q4.12."
         obstacles.setdefault(reason, []).append(f"{place} ({coding.when})")
@@ -152,7 +152,7 @@ def _describe(coding: Coded, site: Any, arrays: Arrays, obstacles: dict[str, lis
             place
         )
         return described
-    found = integers_of(place, coding.codec.encode(coding.x, coding.key, coding.axis), tuple(coding.x.shape))
+    found = integers_of(place, packed, tuple(coding.x.shape))
     format_ = with_scales(codec, found["scale"], found["zero_point"])
     arrays[f"{key}.codes"] = as_integers(format_.nearest_codes(coding.coded), format_)
     described |= describe_format(format_, key, arrays)

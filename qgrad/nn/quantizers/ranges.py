@@ -31,6 +31,9 @@ class RangeSource(nn.Module):
     counts_in_sums = False
     """Whether its codes are terms of a layer's sums, and so wider than any tensor's that is multiplied."""
 
+    can_be_fixed = True
+    """Whether there comes a time when its range no longer moves."""
+
     _blank = 0.0
     """What its tensors hold until it has seen something."""
 
@@ -125,6 +128,7 @@ class History(RangeSource):
     maxima: Tensor
     latest: Tensor
     ended: Tensor
+    can_be_fixed = False
     has_run_alone = False
     """Whether a step has begun on this rank since the ranks last reduced their maxima."""
 

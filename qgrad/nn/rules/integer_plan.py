@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from qgrad.codecs import FixedPoint, Integer, Sign
 from qgrad.common.torch_private import AnyConvolution
 from qgrad.errors import SettingError, within
 from qgrad.nn.calls.layer_calls import CALLS, LayerCalls, call_name
@@ -13,11 +12,10 @@ from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.quantizers.families import PerCall
 from qgrad.nn.quantizers.observers import MovingAverage
 from qgrad.nn.quantizers.quantizer import Quantizer
-from qgrad.nn.quantizers.ranges import History
-from qgrad.nn.quantizers.shared_grids import ProductScale, RoomForBias, SameGrid, has_one_step
 from qgrad.nn.rules.dataflow import Kind, Step, trace
 from qgrad.nn.rules.policy import Policy
 from qgrad.nn.rules.selection import Layer
+from qgrad.nn.rules.shared_grids import ProductScale, RoomForBias, SameGrid, has_one_step
 
 _FUSED = (Kind.RELU, Kind.CLAMP)
 
@@ -173,7 +171,7 @@ class _Placer:
         site = template.copy_for(path, role)
         if self.policy.power_of_two:
             _to_power_of_two(site, is_never_negative)
-        if isinstance(site.observer, History):
+        if site.observer is not None and not site.observer.can_be_fixed:
             raise SettingError("A delayed scale is never fixed. Use another observer, such as moving_average.")
         if site.observer is None and site.can_be_calibrated:  # a chip cannot wait for a tensor's own range
             site.observer = observer = MovingAverage()
@@ -183,7 +181,9 @@ class _Placer:
     def _tie_parameters(self, layer: Layer, own: dict[str, Any]) -> None:
         sites = {name: site for name, site in own.items() if isinstance(site, Quantizer) and site.parameter_name}
         for name, site in sites.items():
-            if not (site.role == "bias" and isinstance(site.forward_codec, Integer) and site.observer is None):
+            codec: Any = site.forward_codec
+            is_a_width = codec is not None and codec.has_element_format and codec.can_count_in_sums
+            if not (site.role == "bias" and is_a_width and site.observer is None):
                 if self.policy.power_of_two:
                     _to_power_of_two(site, is_never_negative=False)
             elif _is_product(layer):
@@ -203,7 +203,7 @@ class _Placer:
         module: Any = layer.module
         is_by_output = weights.grouping == "channel" and weight.axis is None
         is_by_output &= not (isinstance(module, AnyConvolution) and module.transposed and module.groups > 1)
-        is_integer = weights.has_integer_codes or isinstance(weights, Sign)
+        is_integer = weights.has_integer_codes or (weights.has_element_format and weights.codes_signs)
         if not (has_one_step(inputs) and is_integer and (weights.grouping is None or is_by_output)):
             raise SettingError(
                 f"{wanted} counts in the input's step times the weight's, but {inputs} times {weights} has no one step "
@@ -232,14 +232,9 @@ def _to_power_of_two(site: Quantizer, is_never_negative: bool) -> None:
     codec: Any = site.forward_codec
     if codec is None or codec.fixed_point_step is not None:
         return
-    if not isinstance(codec, Integer | FixedPoint):
+    if not codec.has_element_format or (shifting := codec.under_power_of_two(is_never_negative)) is None:
         raise SettingError(f"power_of_two is for the scales of integers, and '{site.path}' is in {codec}.")
-    if isinstance(codec, Integer) and not codec.signed and is_never_negative:
-        kept = {name: getattr(codec, name) for name in ("rounding", "random_bits", "scale", "scale_from")}
-        codec = FixedPoint(codec.bits, 0, signed=False, scale_rule="pow2_ceil", **kept)
-    elif codec.scale_rule == "float32":
-        codec = replace(codec, scale_rule="pow2_ceil", signed=codec.signed or isinstance(codec, Integer))
     observer = site.observer
-    site._set_codecs(codec, site.backward_codec)
+    site._set_codecs(shifting, site.backward_codec)
     if observer is not None:
         site.set_observer(observer)
