@@ -1,5 +1,6 @@
 """Generated subclasses that put a mixin in front of a user's class, and whose instances still pickle."""
 
+from itertools import takewhile
 from types import new_class
 from typing import Any, AnyStr, Generic
 
@@ -16,7 +17,10 @@ def subclass(*bases: type) -> type:
 
         own = bases[1]
         namespace = {"__reduce_ex__": reduce, "__module__": own.__module__, "__doc__": own.__doc__}
-        _generated[bases] = type(own)(own.__name__, (*_anchor(own), *bases), namespace)
+        # Those that follow it must follow its ancestors too, or they would hide the methods that it inherits.
+        ancestors = takewhile(lambda each: not any(issubclass(late, each) for late in bases[2:]), own.__mro__[1:])
+        ordered = *bases[:2], *(ancestors if bases[2:] else ()), *bases[2:]
+        _generated[bases] = type(own)(own.__name__, (*_anchor(own), *ordered), namespace)
     return _generated[bases]
 
 

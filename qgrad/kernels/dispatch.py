@@ -271,7 +271,8 @@ def scales_of(x: Tensor, element: Element, grouping: Grouping | None, given: Ten
     """What takes each value from the element format back, in a shape that broadcasts to `x`. None without a scale."""
     if _way(x) == _ONNX_OPS:
         return plain.scales_of(x, element, grouping, given)
-    if element.trials and grouping is not None:
+    # Where a compiler has met two formats, it cannot trace the Python floats behind a scale.
+    if grouping is not None and (element.trials or (element.scale_bits < 32 and torch.compiler.is_compiling())):
         given = find_scales(x, element, grouping, given)
     return values.scales_of(x, element, grouping, given)
 

@@ -45,6 +45,10 @@ class Method:
         """For how many epochs the quantized model trains."""
         return trainer_epochs
 
+    def lr_quantized(self, usual: float) -> float:
+        """At which rate it does, if the config's is `usual`."""
+        return usual
+
     def check(self, quantized: nn.Module, precision: Precision) -> None:
         """Raise, before any work, if it cannot do with a model that is quantized like this one."""
 
@@ -140,9 +144,12 @@ class QuantizationAware(PostTraining):
     def epochs_quantized(self, trainer_epochs: int) -> int:
         return self.epochs
 
+    def lr_quantized(self, usual: float) -> float:
+        return usual / 10 if self.lr is None else self.lr
+
     def after_calibration(self, session: Session) -> None:
         session.score("ptq/")
-        session.fit(self.epochs, session.lr / 10 if self.lr is None else self.lr)
+        session.fit(self.epochs, self.lr_quantized(session.lr))
 
 
 @register_yielding("method", "gptq")
@@ -176,6 +183,9 @@ class GPTQ(Method):
     def epochs_quantized(self, trainer_epochs: int) -> int:
         return self.epochs
 
+    def lr_quantized(self, usual: float) -> float:
+        return usual / 10 if self.lr is None else self.lr
+
     def check(self, quantized: nn.Module, precision: Precision) -> None:
         checked_targets(quantized)
         if precision.schedule:
@@ -193,7 +203,7 @@ class GPTQ(Method):
         session.calibrate(self.calibration_batches)
         if self.epochs:
             session.score("ptq/")
-            session.fit(self.epochs, session.lr / 10 if self.lr is None else self.lr)
+            session.fit(self.epochs, self.lr_quantized(session.lr))
         else:
             session.measure()
 

@@ -97,3 +97,15 @@ def test_mistakes_are_named_and_leave_nothing(cli, tmp_path):
         outcome = export(cli, run, *arguments)
         assert outcome.status != 0 and words in outcome.err and "Traceback" not in outcome.err, arguments
     assert not list(tmp_path.glob("*out*")) and (run.folder / "model.pt").read_bytes() == before
+
+
+def test_the_step_of_a_fine_tuned_run_is_at_its_rate(cli):
+    export(cli, cli("model=mlp", CHIP, "method=qat", "optimizer.lr=0.05"), "npz", "mlp.npz", "--step")
+    assert json.loads(np.load("mlp.npz")["description"].item())["step"]["groups"][0]["lr"] == pytest.approx(0.005)
+
+
+def test_a_planned_run_can_be_exported(cli):
+    task = "model=mlp", CHIP, "trainer.max_steps=3", "logger=none"
+    planned = cli("plan", *task, "--bits", "8", "-o", "choices/experiment/mine.yaml")
+    run = cli("--config-dir", "choices", "experiment=mine")
+    assert "to the bit" in export(cli, run, "npz", "mlp.npz").out, planned.err + run.err

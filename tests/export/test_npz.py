@@ -94,7 +94,7 @@ def interpret(file, x):
             y = a
         y = y.reshape(len(x), *output["shape"])
         own = rounded(y / number(output["scale"]), output["rounding"]) + number(output["zero_point"])
-        own = own.clip(*layer.get("clamp", [None, None]))
+        own = own.clip(*map(number, layer.get("clamp", [None, None])))
         if output["overflow"] == "wrap":
             own = (own - output["low"]) % 2 ** output["bits"] + output["low"]
         codes[layer["name"]] = own.clip(output["low"], output["high"]).astype(np.int64)
@@ -278,3 +278,52 @@ def test_a_step_needs_both_its_parts(path):
         qgrad.export_npz(model, x, path, optimizer=step["optimizer"])
     with pytest.raises(SettingError, match="not the model's"):
         qgrad.export_npz(copy.deepcopy(model), x, path, **step)
+
+
+def test_a_clamp_of_sums_with_a_scale_for_each_channel(path):
+    model, x = nn.Sequential(nn.Linear(8, 4), nn.Hardtanh()), torch.randn(64, 8)
+    model[0].weight.data *= torch.tensor([[1], [2], [4], [8.0]])
+    rules = {"head": Rule(index=-1, inherit=True, output=None)}
+    qgrad.calibrate(qgrad.quantize_model(model, policy("int8@channel", "int8", rules=rules, power_of_two=True)), [x])
+    qgrad.export_npz(model, x, path, vectors=True)
+    outputs, _ = interpret(file := np.load(path), file["vectors/input"])
+    assert np.array_equal(outputs, model(x).detach()) and outputs.max() == 1
+    model = nn.Sequential(nn.Linear(8, 4), nn.MaxPool1d(2))
+    qgrad.calibrate(qgrad.quantize_model(model, policy("int8@channel", "int8", rules=rules)), [x[:, None]])
+    with pytest.raises(SettingError, match="a scale for each position"):
+        qgrad.export_npz(model, x[:, None], path)
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between, self.a, self.b = between, nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.b(self.between(self.a(x)))
+
+
+def test_a_write_into_a_view_is_refused_though_the_example_does_not_show_it(path):
+    model = qgrad.quantize_model(TwoLayers(lambda y: (y[:, :2].clamp_(-4, 4), y)[1]), policy())
+    with pytest.raises(SettingError, match="written through a view"):
+        qgrad.export_npz(model, torch.rand(8, 4), path)
+
+
+def test_a_step_has_its_momentum_and_masks_and_takes_any_loss_of_the_outputs(path):
+    model = TwoLayers(lambda y: functional.dropout(y, 0.5, torch.is_grad_enabled()))
+    qgrad.quantize_model(model, policy())
+    optimizer, x, wanted = torch.optim.SGD(model.parameters(), 0.25, momentum=0.5), torch.randn(8, 4), torch.rand(8, 2)
+    model(x).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    exported = qgrad.export_npz(model, x, path, optimizer=optimizer, loss=lambda y: functional.huber_loss(y, wanted))
+    file = np.load(path)
+    momentum = 0.5 * file["step/state/a.weight.momentum_buffer"] + file["step/gradient/a.weight"]
+    assert np.allclose(file["step/after/a.weight"], file["step/before/a.weight"] - 0.25 * momentum, 0, 1e-12)
+    hidden = file["step/forward/a.output.codes"] * file["step/dropout/"] * 2
+    sums = hidden @ file["b.weight.codes"].T.astype(np.int64) + file["b.bias.codes"]
+    assert np.array_equal(sums / 256, file["step/forward/b.output.unrounded"])
+    assert any("differ from the vectors'" in note for note in exported.notes)
+    with pytest.raises(SettingError, match="reads the model's parameters"):
+        qgrad.export_npz(model, x, path, optimizer=optimizer, loss=lambda y: y.sum() + model.a.weight.square().sum())
+    assert all(each.grad is None for each in model.parameters())

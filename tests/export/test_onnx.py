@@ -182,3 +182,24 @@ def test_what_onnx_cannot_do_is_named(rule, words, path):
 def test_an_unknown_dialect(path):
     with pytest.raises(SettingError, match="dialect"):
         qgrad.export_onnx(nn.Linear(2, 2), torch.ones(1, 2), path, "qdq")
+
+
+@slow
+@pytest.mark.parametrize("bias", ["q16.16", "q8.24"])
+def test_a_wide_bias_survives_the_runtimes_integer_kernels(bias, path):
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 4)), torch.rand(32, 4, 8, 8)
+    exported = qgrad.export_onnx(qgrad.quantize_model(model, policy("q2.6", "q4.4", bias)), x, path)
+    optimized = run(path, x, optimized=True)
+    assert torch.equal(run(path, x), model(x)) and (optimized - model(x)).abs().max() <= 2**-4
+    assert exported.is_exact == torch.equal(optimized, model(x))
+
+
+@slow
+def test_a_delayed_scale(path):
+    model = qgrad.quantize_model(
+        nn.ReLU(), Rule(types="ReLU", input=qgrad.Quantizer("e4m3@tensor", observer="delayed"))
+    )
+    for _ in range(2):
+        model(torch.randn(4, 8, requires_grad=True)).sum().backward()
+    qgrad.export_onnx(model.eval(), torch.randn(4, 8), path)
+    assert torch.equal(run(path, x := 2 * torch.randn(7, 8)), model(x))

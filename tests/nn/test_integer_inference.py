@@ -349,3 +349,72 @@ def test_a_live_run_resumes_to_the_bit(cli):
     half = cli(*settings, "trainer.epochs=1", steps=None)
     resumed = cli(*settings, "trainer.epochs=2", f"trainer.resume={half.folder}", steps=None)
     assert resumed.summary()["test/loss"] == whole.summary()["test/loss"], resumed.err
+
+
+def close_to(found, expected, share):
+    return (found - expected).norm() < share * expected.norm()
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+def test_a_live_norm_learns_as_the_stock_one(kind, compiles):
+    layers = (nn.Linear(4, 4), nn.BatchNorm1d(4)) if kind == "linear" else (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    stock, shape = nn.Sequential(*layers), (32, 4) if kind == "linear" else (8, 4, 2, 2)
+    live = qgrad.quantize_model(copy.deepcopy(stock), policy("q8.16", "q8.16", None, fold_bn="live"))
+    x, gradient = 10 * torch.randn(shape) + 3, torch.randn(shape)
+    outputs = stock(x), (torch.compile(live, fullgraph=True) if compiles else live)(x)
+    for y in outputs:
+        y.backward(gradient)
+    assert close_to(outputs[1], outputs[0], 1e-3) and close_to(live[0].weight_orig.grad, stock[0].weight.grad, 1e-3)
+    assert close_to(live[0].norm.weight.grad, stock[1].weight.grad, 1e-3)
+    assert close_to(live[0].norm.running_var, stock[1].running_var, 1e-3)
+
+
+@pytest.mark.slow
+def test_powers_of_two_compile():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
+    qgrad.quantize_model(model, policy("int8@channel", "uint8", power_of_two=True))
+    compiled = torch.compile(copy.deepcopy(model), backend="aot_eager")
+    for x in torch.randn(3, 8, 4):
+        assert torch.equal(compiled(x), model(x))
+
+
+class Written(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between, self.a, self.b = between, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+        self.pool, self.leaky = nn.AvgPool2d(4, divisor_override=1), nn.Hardtanh(-1, -0.5, inplace=True)
+
+    def forward(self, x):
+        return self.b(self.between(self, functional.relu(self.a(x))))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda _, y: (y.sub_(0.5), y + y)[1],
+        lambda _, y: (y.add_(y), y)[1],
+        lambda _, y: (y[:, :2].neg_(), y + y)[1],
+        lambda _, y: (view := y.flatten(2), y.sub_(0.5), (view + view).unsqueeze(2))[2],
+        lambda model, y: (model.leaky(y), y + y)[1],
+        lambda model, y: model.pool(y),
+        lambda _, y: functional.avg_pool2d(y, 4, divisor_override=1),
+    ],
+)
+def test_writes_in_place_and_sums_of_windows_keep_their_range(between):
+    model, x = Written(between).eval(), torch.randn(64, 4, 8, 8)
+    expected = model(x)
+    qgrad.ptq(model, [x], observer="minmax", integer_inference=True, power_of_two=True)
+    assert close_to(model(x), expected, 0.04)
+
+
+def test_calls_that_only_training_makes_are_told():
+    model = Written(lambda model, y: (y + 0.1 if model.training else y) + y)
+    with pytest.warns(UserWarning, match="another number of calls of add in ''"):
+        qgrad.quantize_model(model, policy())
+
+
+def test_the_optimizer_may_follow_the_models_codec(cli):
+    run = cli("model=mlp", "policy=integer_inference", "updates=follow")
+    assert run.status == 0, run.err
+    assert all(torch.equal(x * 4096, (x * 4096).round()) for x in qgrad.load_run(run.folder).model.parameters())

@@ -245,3 +245,30 @@ def test_named_parameters_are_inherited_and_checked():
     assert model(torch.ones(2)).tolist() == [0.25, 0.5]
     with pytest.raises(qgrad.SettingError, match="'default' finds no parameter 'gain'"):
         qgrad.quantize_model(nn.Linear(2, 2), Policy(default=default))
+
+
+class Doubles:
+    def forward(self, *args):
+        result = super().forward(*args)
+        return 2 * (result[0] if isinstance(result, tuple) else result)
+
+
+class DoubledLinear(Doubles, nn.Linear):
+    pass
+
+
+class Grandchild(DoubledLinear):
+    pass
+
+
+class DoubledAttention(Doubles, nn.MultiheadAttention):
+    pass
+
+
+@pytest.mark.parametrize("cls", [DoubledLinear, Grandchild, DoubledAttention])
+def test_a_subclass_keeps_the_forward_that_it_inherits(cls):
+    layer, inputs = cls(4, 2), [torch.randn(3, 4)] * (3 if cls is DoubledAttention else 1)
+    expected = layer(*inputs)
+    qgrad.quantize_model(layer, Rule(weight="q4.16"))
+    for each in (layer, pickle.loads(pickle.dumps(layer))):
+        assert 0 < (each(*inputs) - expected).abs().max() < 1e-3

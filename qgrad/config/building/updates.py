@@ -128,6 +128,9 @@ class OptimizerMaker:
         """The parameters for which blocks over the flat tensor would be a second grid beside their layer's."""
         if self._slots.words_used.get("updates.weights") != "forward":
             return set()
+        codec = self._settings["weights"]
+        if self._config["policy"].get("integer_inference") and not (codec and codec.grouping):
+            return set()  # an int32 bias is stored in that codec too, and not as its layer reads it
         sites = parameter_sites(model)
         return {
             id(p)

@@ -52,7 +52,8 @@ def _config_to_plan(overrides: Sequence[str], config_dir: str | None) -> Config:
     more: list[str] = []
     if places(config) == places(usual) and not any(k in ("policy", "updates") or k.startswith(_PLACING) for k in keys):
         more += _ALL_OF_TRAINING
-    if config["quantizer"] == usual["quantizer"] and not any(key.startswith("quantizer") for key in keys):
+    names_formats = config["quantizer"] != usual["quantizer"] or any(key.startswith("quantizer") for key in keys)
+    if not names_formats and not config["policy"].get("integer_inference"):  # which must be able to repeat its results
         more.append("quantizer.forward.rounding=stochastic")
     config = resolve(compose(given := [*overrides, *more], config_dir), given)
     if config["method"]["kind"] != "train":

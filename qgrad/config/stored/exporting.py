@@ -117,7 +117,7 @@ def _examples(data: Data, count: int) -> Batch:
 
 
 def _training_step(run: LoadedRun, config: Mapping[str, Any], data: Data, targets: Tensor) -> TrainingStep:
-    """The trainer's own step, by a new optimizer at the config's learning rate."""
+    """The trainer's own step, by a new optimizer at the rate that the quantized model began with."""
     method, settings = build_method(config), registry.construct(TrainerSettings, config["trainer"])
     if not method.epochs_quantized(settings.epochs):
         raise SettingError(
@@ -138,7 +138,8 @@ def _training_step(run: LoadedRun, config: Mapping[str, Any], data: Data, target
 
     def prepare(dtype: torch.dtype) -> tuple[nn.Module, Optimizer]:
         model = copy.deepcopy(run.model).to(dtype)
-        return model, make_optimizer(model)
+        usual = config["optimizer"].get("lr")
+        return model, make_optimizer(model, usual and method.lr_quantized(usual))
 
     def take(model: nn.Module, optimizer: Optimizer, x: Tensor) -> None:
         count = counted_targets(data.objective, targets)

@@ -107,7 +107,7 @@ def _layer(chain: list[Event], inputs: list[Layer], accumulators: Mapping[str, N
         layer.format = replace(before, scale=scales)
     elif operation not in (*MOVES, "rescale", "max_pool") and any(each.format.scale.numel() > 1 for each in inputs):
         raise NoIntegers(f"its input is a sum with a scale for each channel. Code that. {USE_THE_POLICY}")
-    elif operation == "max_pool" and before.scale.shape[1:].numel() > 1:
+    elif operation == "max_pool" and before.scale.shape[-len(layer.settings["kernel"]) :].numel() > 1:
         raise NoIntegers(f"its input has a scale for each position. Code that. {USE_THE_POLICY}")
     layer.sums = _SUMS[operation](layer) if operation in _SUMS else None
     if layer.sums is not None and max(-layer.sums.low, layer.sums.high) > _MOST_SUM:

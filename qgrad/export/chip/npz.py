@@ -74,7 +74,7 @@ def write_npz(
             arrays |= {} if targets is None else {"targets": targets.numpy()}
             description["vectors"] = len(lowered.batch)
         if step is not None:
-            description["step"] = record_step(step, lowered.batch, arrays, notes)
+            description["step"] = record_step(step, lowered.batch, lowered.outputs, arrays, notes)
     try:
         text = json.dumps(description, indent=1, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -131,12 +131,18 @@ def _layer(layer: Layer, arrays: Arrays) -> dict[str, Any]:
     if layer.sums is not None:
         described["accumulator"] = _accumulator(layer, arrays)
     if layer.clamp is not None and layer.operation != "lookup":
-        ends = [layer.format.rounded(torch.tensor(end, dtype=torch.float64)) for end in layer.clamp]
-        # An end that differs between channels is beyond the range in all of them.
-        described["clamp"] = [
-            int(end.max()) if end.isfinite().all() and end.min() == end.max() else None for end in ends
-        ]
+        described["clamp"] = [_end(layer, *each, arrays) for each in zip(("low", "high"), layer.clamp, strict=True)]
     return described | {"output": _tensor(layer, arrays)}
+
+
+def _end(layer: Layer, which: str, value: float, arrays: Arrays) -> int | str | None:
+    if not math.isfinite(value):
+        return None
+    codes = layer.format.rounded(torch.tensor(value, dtype=torch.float64))
+    if codes.min() == codes.max():
+        return int(codes.max())
+    arrays[key := f"{layer.name}.clamp.{which}"] = codes.clamp(-(2.0**62), 2.0**62).long().numpy()
+    return key
 
 
 def _accumulator(layer: Layer, arrays: Arrays) -> dict[str, Any]:

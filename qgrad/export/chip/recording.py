@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qgrad.common.torch_private import version_of
 from qgrad.errors import SettingError
 from qgrad.export.chip import calls
 from qgrad.export.chip.program import INPUT, Constant
@@ -56,7 +57,7 @@ def record(model: nn.Module, x: Tensor) -> list[Event]:
     finally:
         for hook in hooks:
             hook.remove()
-    if not isinstance(result, Tensor) or (last := recorder.event_of(result)) is None:
+    if not isinstance(result, Tensor) or (last := recorder.source_of(result)) is None:
         found = (
             "one that does not follow from its input" if isinstance(result, Tensor) else f"a {type(result).__name__}"
         )
@@ -75,8 +76,8 @@ class _Recorder(CallWatcher):
         self.events: list[Event] = []
         self.escapes: list[Event] = []
         self.running = [""]
-        # By id, each with its tensor, so that no other can take the id.
-        self._known: dict[int, tuple[Tensor, Event]] = {}
+        # By id, each with its tensor, so that no other can take the id, and the version that this had.
+        self._known: dict[int, tuple[Tensor, Event, int]] = {}
         self._constants: dict[int, tuple[Tensor, str, Constant | NoIntegers]] = {}
         self._add(INPUT, x, [])
 
@@ -86,19 +87,31 @@ class _Recorder(CallWatcher):
     def event_of(self, x: object) -> Event | None:
         return self._known[id(x)][1] if id(x) in self._known else None
 
+    def source_of(self, x: Any) -> Event | None:
+        """The event that has made the values of `x`, which is about to be read."""
+        event = self.event_of(x)
+        if event is not None and version_of(x) != self._known[id(x)][2]:
+            reason = "it reads a tensor whose memory has been written through a view. Do not work in place."
+            event = self._add("unknown", x, [event])
+            event.obstacles[self.running[-1] or "(model)"] = reason
+        return event
+
+    def _know(self, x: Tensor, event: Event) -> None:
+        self._known[id(x)] = x, event, version_of(x)
+
     def _add(self, operation: str, result: Tensor, sources: list[Event], **settings: Any) -> Event:
         event = Event(operation, self.running[-1], result.detach().clone(), sources, settings)
         self.events.append(event)
-        self._known[id(result)] = result, event
+        self._know(result, event)
         return event
 
     def saw_site(self, site: Quantizer, args: Any, coded: Tensor) -> None:
         unwatched(self._note_coding, site, args[0], args[1] if len(args) > 1 else (None, None), coded)
 
     def _note_coding(self, site: Quantizer, x: Tensor, axes: Any, coded: Tensor) -> None:
-        source, codes = self.event_of(x), site.forward_codec is not None and not site._is_off
+        source, codes = self.source_of(x), site.forward_codec is not None and not site._is_off
         if source is not None and not codes:
-            self._known[id(coded)] = coded, source
+            self._know(coded, source)
         elif source is not None:
             event = self._add("code", coded, [source], codec=site.codec_in_force())
             try:
@@ -114,7 +127,7 @@ class _Recorder(CallWatcher):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [x for each in (*args, *kwargs.values()) for x in (each if isinstance(each, list | tuple) else [each])]
-        sources = [] if self.depth else [event for x in given if (event := self.event_of(x)) is not None]
+        sources = [] if self.depth else [event for x in given if (event := self.source_of(x)) is not None]
         result = function(*args, **kwargs)
         if sources:
             name = getattr(function, "__name__", "")
@@ -146,9 +159,9 @@ class _Recorder(CallWatcher):
         if not result.is_floating_point() or not all(source.result.is_floating_point() for source in sources):
             raise NoIntegers(f"{name} takes or gives indices, which have no scale. Use --format onnx.")
         if name == "copy_" and (copied := self.event_of(args[1])) is not None and args[1].shape == result.shape:
-            self._known[id(result)] = result, copied
+            self._know(result, copied)
         elif first is not None and calls.changes_nothing(name, args, kwargs) and result.dtype is first.result.dtype:
-            self._known[id(result)] = result, first
+            self._know(result, first)
         elif first is not None and (ends := calls.clamp_of(name, args, kwargs)) is not None:
             self._add("clamp", result, [first], ends=ends)
         elif first is not None and calls.only_moves(name, args, kwargs):

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,8 +24,10 @@ from qgrad.nn.layers.packed_parameters import listed
 from qgrad.nn.products.matmuls import LayerMatmuls
 from qgrad.nn.products.recipes import OPERANDS
 from qgrad.nn.quantizers.quantizer import quantizers_of
+from qgrad.nn.quantizers.watchers import CallWatcher
+from qgrad.optim.quantize import QuantizedOptimizer
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,28 @@ class TrainingStep:
                 its_optimizer.load_state_dict(state)
             return twin, its_optimizer
 
-        def take(model: nn.Module, optimizer: Optimizer, x: Tensor) -> None:
+        def take(twin: nn.Module, optimizer: Optimizer, x: Tensor) -> None:
             optimizer.zero_grad()
-            loss(model(x)).backward()
+            value = loss(twin(x).to(dtype_of(model)))  # as its targets are
+            learning = [each for each in own if each.requires_grad]
+            found = torch.autograd.grad(value, learning, retain_graph=True, allow_unused=True)
+            if any(each is not None for each in found):
+                raise SettingError(
+                    "loss reads the model's parameters, but the step is taken on a copy. Let it depend on the outputs "
+                    "alone, and use the optimizer's weight_decay for a penalty."
+                )
+            value.backward()
             optimizer.step()
 
         return cls(prepare, take)
 
 
-def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str]) -> dict[str, Any]:
-    """Add the step's tensors to `arrays`, and return its description. It is taken in float64, whose sums are exact."""
+def record_step(step: TrainingStep, x: Tensor, outputs: Tensor, arrays: Arrays, notes: list[str]) -> dict[str, Any]:
+    """Add the step's tensors to `arrays`, and return its description. It is taken in float64, whose sums are exact.
+
+    Args:
+        outputs: What the file's layers make of `x`.
+    """
     model, optimizer = step.prepare(torch.float64)
     _check_products(model)
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -77,14 +91,14 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
     for group in optimizer.param_groups:  # its sites take their paths from these
         group["param_names"] = [names[parameter] for parameter in group["params"]]
     sites = {site.site.address: site for site in quantizers_of(model)}
-    for path, module in model.named_modules():
-        if isinstance(module, _DROPOUTS):
-            _note_masks(module, f"step/dropout/{path}", arrays)
+    _note_state(optimizer, names, arrays, notes)
+    masks, seen = _Masks(model, arrays), []
+    model.register_forward_hook(lambda _, __, y: seen.append(y.detach().to(outputs.dtype)))
     for name, each in parameters.items():  # before the optimizer codes it in place
         each.register_post_accumulate_grad_hook(
             lambda own, key=f"step/gradient/{name}": arrays.update({key: own.grad.to_dense().numpy().copy()})
         )
-    with torch.enable_grad(), Meter(), listening_to_codings() as codings, warnings.catch_warnings():
+    with torch.enable_grad(), Meter(), listening_to_codings() as codings, masks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fused: .* needs float64")  # the user has not asked for that dtype
         step.take(model.train(), optimizer, x.double())
     arrays |= {f"step/after/{name}": each.detach().numpy().copy() for name, each in parameters.items()}
@@ -94,6 +108,11 @@ def record_step(step: TrainingStep, x: Tensor, arrays: Arrays, notes: list[str])
     stored = {coding.site.path for coding in codings if coding.when == "step" and coding.site.role == "weight"}
     if masters := [name for name in parameters if name not in stored]:
         notes.append(f"The step updates {listed(masters)} in float. To store them in integers, set updates.weights.")
+    if differing := int((seen[0] != outputs).sum()):
+        notes.append(
+            f"In the step, {differing:,} of {outputs.numel():,} outputs differ from the vectors', as they do if its "
+            "optimizer first rounds the parameters, an observer moves or dropout acts. Test it against step/forward."
+        )
     if not any(coding.when == "backward" for coding in codings):
         notes.append("The step's backward pass is in float. To code it, set quantizer.backward.")
     groups = [
@@ -116,17 +135,37 @@ def _check_products(model: nn.Module) -> None:
         refuse("npz", {"a step's vectors hold no random bits of matmuls or accumulate. Round those to nearest.": found})
 
 
-def _note_masks(module: nn.Module, key: str, arrays: Arrays) -> None:
-    states: list[Tensor] = []
+def _note_state(optimizer: Optimizer, names: Mapping[nn.Parameter, str], arrays: Arrays, notes: list[str]) -> None:
+    state = {
+        f"step/state/{path}.{name}": x
+        for parameter, path in names.items()
+        for name, x in optimizer.state.get(parameter, {}).items()
+        if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    arrays |= {key: x.double().numpy().copy() for key, x in state.items()}
+    if isinstance(optimizer, QuantizedOptimizer) and optimizer.held_bytes() > sum(x.nbytes for x in state.values()):
+        notes.append("The file lacks the accumulators and packed buffers as they were before the step.")
 
-    def after(module: nn.Module, args: Any, _: object) -> None:
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(states.pop())
-            stock = next(cls for cls in _DROPOUTS if isinstance(module, cls))
-            arrays[_unused(key, arrays, "")] = (stock.forward(module, torch.ones_like(args[0])) != 0).numpy()  # type: ignore[arg-type]
 
-    module.register_forward_pre_hook(lambda *_: states.append(torch.get_rng_state()))
-    module.register_forward_hook(after)
+class _Masks(CallWatcher):
+    """Notes which values each call of dropout keeps, under the path of the module that makes it."""
+
+    def __init__(self, model: nn.Module, arrays: Arrays) -> None:
+        super().__init__()
+        self.arrays, self.running = arrays, [""]
+        for path, module in model.named_modules():
+            module.register_forward_pre_hook(lambda *_, path=path: self.running.append(path))
+            module.register_forward_hook(self._leave)
+
+    def _leave(self, *_: object) -> None:
+        self.running.pop()
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in _DROPOUTS:
+            with torch.random.fork_rng(devices=[]):
+                kept = function(torch.ones_like(args[0]), *args[1:], **(kwargs or {})) != 0
+            self.arrays[_unused(f"step/dropout/{self.running[-1]}", self.arrays, "")] = kept.numpy()
+        return function(*args, **(kwargs or {}))
 
 
 def _unused(key: str, arrays: Arrays, suffix: str) -> str:

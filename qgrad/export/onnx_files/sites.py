@@ -191,6 +191,9 @@ class Survey:
         is_same = torch.equal((codes - format_.zero_point).float() * format_.scale.float(), coded.float())
         if not is_same or format_.bits + (not format_.signed) > 32 or (format_.bits > 16 and format_.zero_point.any()):
             return Floats(name, coded.clone())
+        # A runtime's integer kernels take an int32 bias to count in the sums, whatever its scale says.
+        if site.role == "bias" and format_.bits > 16 and not site.counts_in_sums:
+            return Floats(name, coded.clone())
         grouping = codec.grouping_of(coded.shape, site.axis_for(codec, axes))
         axis = None if grouping is None else grouping.axis_in(coded.dim())
         if axis is None or grouping.scale == "channel" or (grouping.scale == 1 and coded.dim() == 1):

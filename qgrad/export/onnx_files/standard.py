@@ -207,12 +207,14 @@ def _check(content: bytes, inputs: Inputs, outputs: tuple[Tensor, ...]) -> tuple
     for own, theirs in zip(ours, as_written, strict=True):
         check_closeness(own, theirs, f"onnxruntime {agreement(own, theirs)}")
     check = f"onnxruntime {agreement(ours[0], as_written[0])}"
+    is_exact = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, as_written, strict=True))
     try:
-        if not np.array_equal(optimized := run(runtime.GraphOptimizationLevel.ORT_ENABLE_ALL)[0], as_written[0]):
-            check += f"\nWith its graph optimizations, which are on by default, it {agreement(ours[0], optimized)}"
+        optimized = run(runtime.GraphOptimizationLevel.ORT_ENABLE_ALL)[0]
     except Exception as error:
-        check += f"\nIts graph optimizations fail on this file, so switch them off: {error}"
-    return check, all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, as_written, strict=True))
+        return f"{check}\nIts graph optimizations fail on this file, so switch them off: {error}", is_exact
+    if np.array_equal(optimized, as_written[0], equal_nan=True):
+        return check, is_exact
+    return f"{check}\nWith its graph optimizations, which are on by default, it {agreement(ours[0], optimized)}", False
 
 
 def _contents(survey: Survey, size: int) -> str:

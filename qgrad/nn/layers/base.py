@@ -280,7 +280,7 @@ class QuantizedLayer(nn.Module):
                 if quantizer.counts_in_sums:
                     raise SettingError(
                         f"The scale of the bias of '{quantizer.path}' follows its input's, so it must keep a float "
-                        "master. Name a codec for the optimizer's weights, as in updates.weights=forward."
+                        "master. Store the weights in a codec without blocks or channels, as in updates.weights=q4.12."
                     )
                 if quantizer.has_state:
                     verb = "learns the codec of" if quantizer.observer is None else "observes"

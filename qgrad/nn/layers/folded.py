@@ -9,6 +9,19 @@ from qgrad.errors import SettingError
 from qgrad.nn.quantizers.watchers import unwatched
 
 
+@torch.library.custom_op("qgrad::snapshot", mutates_args=())
+def _snapshot(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+_snapshot.register_fake(torch.empty_like)
+
+
+def _as_it_is(statistic: Tensor) -> Tensor:
+    """A compiled backward pass would read the buffer again, after the norm has updated it. It cannot repeat this op."""
+    return _snapshot(statistic) if torch.compiler.is_compiling() else statistic
+
+
 class LiveFold(nn.Module):
     """Its `weight` and `bias` are made of `weight_orig`, `bias_orig` and the running statistics of its child `norm`.
 
@@ -27,7 +40,7 @@ class LiveFold(nn.Module):
 
     def _gain(self, training: bool) -> Tensor:
         norm = self.norm
-        gain = torch.rsqrt(norm.running_var + norm.eps)
+        gain = torch.rsqrt((_as_it_is(norm.running_var) if training else norm.running_var) + norm.eps)
         if norm.weight is None:
             return gain
         # In training it is undone again, which a zero cannot be.
@@ -38,7 +51,8 @@ class LiveFold(nn.Module):
         gain, norm = self._gain(training), self.norm
         if name == "weight":
             return self.weight_orig * gain.view(-1, *[1] * (self.weight_orig.dim() - 1))
-        shift = (-norm.running_mean if self.bias_orig is None else self.bias_orig - norm.running_mean) * gain
+        mean = _as_it_is(norm.running_mean) if training else norm.running_mean
+        shift = (-mean if self.bias_orig is None else self.bias_orig - mean) * gain
         bias = shift if norm.bias is None else shift + norm.bias
         return bias.detach() if training else bias
 

@@ -169,10 +169,10 @@ class History(RangeSource):
         """Its own, until there is a history. `training` is the mode of the pass that `x` belongs to."""
         if x is None or not x.numel():
             return None
-        own = x.detach().nan_to_num(0.0, 0.0, 0.0).abs_().amax().float()
+        own = x.detach().nan_to_num(0.0, 0.0, 0.0).abs_().max().float()  # ONNX's exporter fails on amax()
         if self.training if training is None else training:
             self.latest.copy_(torch.maximum(self.latest, own))
-        earlier = self.maxima.amax().float()
+        earlier = self.maxima.max().float()
         return torch.where(earlier > 0, earlier, own).expand(2, 1)
 
 

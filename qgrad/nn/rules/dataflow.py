@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from qgrad.common.torch_private import AnyConvolution
@@ -156,19 +157,43 @@ class _Around(nn.Module):
 
 def trace(model: nn.Module, marked: Collection[str] = ()) -> Dataflow:
     """The steps of a pass in eval mode. The result of a compound module is one too, if its path is `marked`."""
-    own = (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor))
-    tensors = {id(x): x for x in itertools.chain(model.parameters(), model.buffers(), own)}
-    twin = copy.deepcopy(model, tensors).eval()  # tracing may set attributes
-    tracer = _Tracer(twin, marked)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            graph = tracer.trace(_Around(twin))
+        flow = _flow(model, marked, training=False)
     except Exception as error:  # any code may run while tracing, and fail in any way
         raise SettingError(
             f"integer_inference follows the data through the model with torch.fx, which failed: {error!r}. A forward "
             "may not branch on its tensors. Otherwise place the sites yourself, with input, output and ops."
         ) from None
+    try:
+        in_training = _counts(_flow(model, marked, training=True))
+    except Exception:  # a model for inference alone need not be traceable in training
+        return flow
+    if others := [name for name, count in _counts(flow).items() if in_training[name] not in (0, count)]:
+        warnings.warn(
+            f"integer_inference tells calls apart by their order in eval mode, but training makes another number of "
+            f"calls of {', '.join(others)}. So in training those sites code other tensors, and observe wrong ranges. "
+            "Before you train, give what runs only in training a module of its own.",
+            stacklevel=1,
+        )
+    return flow
+
+
+def _flow(model: nn.Module, marked: Collection[str], training: bool) -> Dataflow:
+    own = (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor))
+    tensors = {id(x): x for x in itertools.chain(model.parameters(), model.buffers(), own)}
+    twin = copy.deepcopy(model, tensors).train(training)  # tracing may set attributes
+    tracer = _Tracer(twin, marked)
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        graph = tracer.trace(_Around(twin))
     return Dataflow(_steps(graph, twin), tracer.calls)
+
+
+def _counts(flow: Dataflow) -> Counter[str]:
+    """How often each layer or function is called whose result may get a site."""
+    steps = (step for step in flow.steps if step.kind not in (Kind.INPUT, Kind.IDENTITY, Kind.SELECTION))
+    return Counter(
+        f"{step.operation} in " * bool(step.operation) + f"'{step.path}'" for step in steps if step.operation != ""
+    )
 
 
 def _name_of(node: fx.Node) -> str:
@@ -178,7 +203,9 @@ def _name_of(node: fx.Node) -> str:
 
 
 def _steps(graph: fx.Graph, model: nn.Module) -> list[Step]:
-    steps: dict[fx.Node, Step] = {}
+    steps: dict[fx.Node, Step] = {}  # the last that has written each node's memory
+    ordered: list[Step] = []
+    memory: dict[fx.Node, fx.Node] = {}  # for a view, the node that has made the tensor
     tensors: set[fx.Node] = set()  # constant ones too, since a module's calls are numbered whatever they work on
     numbers = Counter[tuple[str, int, str]]()
     for node in graph.nodes:
@@ -188,6 +215,7 @@ def _steps(graph: fx.Graph, model: nn.Module) -> list[Step]:
                 source.is_a_result = True
         elif any(each.op == "placeholder" for each in node.all_input_nodes):
             steps[node] = Step(Kind.INPUT, "", number=len(steps))
+            ordered.append(steps[node])
             tensors.add(node)
         elif node.op == "get_attr":
             tensors.add(node)
@@ -202,17 +230,50 @@ def _steps(graph: fx.Graph, model: nn.Module) -> list[Step]:
                 numbers[key] += 1
             if step.kind in (Kind.IDENTITY, Kind.SELECTION, Kind.AVERAGE) and sources:
                 step.is_never_negative = sources[0].is_never_negative
-            if sources:
-                steps[node] = step
             for source in sources:
                 source.readers.append(step)
-    return list(steps.values())
+            if sources:
+                steps[node] = step
+                ordered += [step, *_follow_writes(node, model, steps, memory)]
+    return ordered
+
+
+def _follow_writes(
+    node: fx.Node, model: nn.Module, steps: dict[fx.Node, Step], memory: dict[fx.Node, fx.Node]
+) -> list[Step]:
+    """fx takes a call in place for a new tensor, so tell later readers of the old one. Returns any step that adds."""
+    step, name, target = steps[node], _name_of(node), node.args[0] if node.args else None
+    if not isinstance(target, fx.Node) or target not in steps:
+        return []
+    if node.op == "call_module":
+        module = model.get_submodule(step.path)
+        name, is_in_place = type(module).__name__.lower(), vars(module).get("inplace", False)
+    else:
+        is_in_place = node.kwargs.get("inplace", False) or (name.endswith("_") and not name.endswith("__"))
+    only_moves = step.kind in (Kind.IDENTITY, Kind.SELECTION)
+    if is_in_place or (only_moves and not any(word in name for word in ("clone", "pool", "pad"))):
+        memory[node] = memory.get(target, target)
+    if only_moves or not is_in_place:
+        return []
+    sharing = [each for each in steps if each is not node and memory.get(each, each) is memory[node]]
+    stale = [each for each in sharing if any(node < user for user in each.users)]
+    if step.operation and target in stale:  # its site writes in place too
+        steps[target] = step
+        stale.remove(target)
+    if not stale:
+        return []
+    mixed = Step(Kind.OTHER, step.path, step.call, "", sources=[step])  # on no grid, and of any sign
+    step.readers.append(mixed)
+    steps |= dict.fromkeys(stale, mixed)
+    return [mixed]
 
 
 def _describe_layer(step: Step, module: Any) -> None:
     step.kind = next((kind for kind, classes in _MODULES.items() if isinstance(module, classes)), Kind.OTHER)
     if isinstance(module, nn.Upsample) and module.mode.startswith("nearest"):
         step.kind = Kind.SELECTION
+    if vars(module).get("divisor_override"):  # no average, so it can leave their range
+        step.kind = Kind.OTHER
     if isinstance(module, nn.Hardtanh):
         step.is_never_negative = module.min_val >= 0
     elif isinstance(module, Add):
@@ -227,7 +288,9 @@ def _describe_call(step: Step, node: fx.Node, steps: dict[fx.Node, Step]) -> Non
     step.kind = _OPERATIONS.get(step.operation, Kind.OTHER)
     is_filled = name == "pad" and bool(node.kwargs.get("value") or any(node.args[3:]))
     is_nearest = name == "interpolate" and str(node.kwargs.get("mode", "nearest")).startswith("nearest")
-    if name in _IDENTITIES:
+    if step.operation == "avg_pool" and (node.kwargs.get("divisor_override") or any(node.args[6:])):
+        step.kind = Kind.OTHER
+    elif name in _IDENTITIES:
         step.kind = Kind.IDENTITY
     elif ({name, f"__{name}__"} & KEEP_THE_GRID and name != "stack" and not is_filled) or is_nearest:
         step.kind = Kind.SELECTION
