@@ -320,7 +320,7 @@ def test_a_step_has_its_momentum_and_masks_and_takes_any_loss_of_the_outputs(pat
     file = np.load(path)
     momentum = 0.5 * file["step/state/a.weight.momentum_buffer"] + file["step/gradient/a.weight"]
     assert np.allclose(file["step/after/a.weight"], file["step/before/a.weight"] - 0.25 * momentum, 0, 1e-12)
-    hidden = file["step/forward/a.output.codes"] * file["step/dropout/"] * 2
+    hidden = file["step/forward/a.output.codes"].astype(np.int64) * file["step/dropout/model"] * 2
     sums = hidden @ file["b.weight.codes"].T.astype(np.int64) + file["b.bias.codes"]
     assert np.array_equal(sums / 256, file["step/forward/b.output.unrounded"])
     assert any("differ from the vectors'" in note for note in exported.notes)

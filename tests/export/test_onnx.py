@@ -196,9 +196,8 @@ def test_a_wide_bias_survives_the_runtimes_integer_kernels(bias, path):
 
 @slow
 def test_a_delayed_scale(path):
-    model = qgrad.quantize_model(
-        nn.ReLU(), Rule(types="ReLU", input=qgrad.Quantizer("e4m3@tensor", observer="delayed"))
-    )
+    delayed = qgrad.Quantizer("e4m3@tensor", observer="delayed")
+    model = qgrad.quantize_model(nn.ReLU(), Rule(types="ReLU", input=delayed))
     for _ in range(2):
         model(torch.randn(4, 8, requires_grad=True)).sum().backward()
     qgrad.export_onnx(model.eval(), torch.randn(4, 8), path)

@@ -154,7 +154,7 @@ class _Masks(CallWatcher):
         super().__init__()
         self.arrays, self.running = arrays, [""]
         for path, module in model.named_modules():
-            module.register_forward_pre_hook(lambda *_, path=path: self.running.append(path))
+            module.register_forward_pre_hook(lambda *_, path=path: self.running.append(path or "model"))
             module.register_forward_hook(self._leave)
 
     def _leave(self, *_: object) -> None:

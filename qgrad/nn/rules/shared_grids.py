@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
+from qgrad.common.torch_private import never_compiled
 from qgrad.nn.quantizers.ranges import FixedScales, RangeSource
 
 if TYPE_CHECKING:
@@ -53,7 +54,10 @@ class SameGrid(_Derived):
 
 
 class _OfLayer(_Derived):
-    """For a parameter of `layer`, whose input is on the grid of `origin`."""
+    """For a parameter of `layer`, whose input is on the grid of `origin`.
+
+    Its range is never compiled: dynamo fails on the floats of a format that two sites read in their own subgraphs.
+    """
 
     layer: Any
 
@@ -67,6 +71,7 @@ class ProductScale(_OfLayer):
 
     counts_in_sums = True
 
+    @never_compiled
     def range_for(self, x: Tensor | None) -> Tensor | None:
         with torch.no_grad():
             weight = self._weight_steps()
@@ -96,6 +101,7 @@ class RoomForBias(_OfLayer):
     Folding a BatchNorm can leave a channel with tiny weights and a bias that is not, which would be clipped.
     """
 
+    @never_compiled
     def range_for(self, x: Tensor | None) -> Tensor | None:
         sites = self.layer.quantizers
         if sites["weight"].packed is not None:
