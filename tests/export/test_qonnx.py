@@ -24,7 +24,8 @@ def executed(path, x):
     from qonnx.core.modelwrapper import ModelWrapper
     from qonnx.core.onnx_exec import execute_onnx
 
-    return execute_onnx(ModelWrapper(str(path)), {"input": x.numpy()})["output"]
+    graph = ModelWrapper(str(path))
+    return execute_onnx(graph, {"input": x.view(graph.get_tensor_shape("input")).numpy()})["output"]
 
 
 def assert_same_on_other_inputs(model, x, path):
@@ -42,7 +43,7 @@ def test_the_executor_gives_the_models_bits(name, bits, path):
     assert {float(constants[node.input[3]]) for node in graph.node if node.op_type == "Quant"} == {bits, 32}
 
 
-@pytest.mark.parametrize("name", ["odd_cnn", "functional"])
+@pytest.mark.parametrize("name", ["odd_cnn", "functional", "cnn1d"])
 def test_every_operation_under_calibrated_powers_of_two(name, path):
     assert_same_on_other_inputs(*in_integers(name, "int5@channel", "uint7", power_of_two=True), path)
 
@@ -84,7 +85,7 @@ def test_sums_beyond_float32_are_told(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", FORMATS)
-@pytest.mark.parametrize("name", ["mlp", "cnn"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "cnn1d"])
 def test_hls4ml_simulates_the_models_bits(name, bits, path, monkeypatch):
     import hls4ml
     from qonnx.core.modelwrapper import ModelWrapper
@@ -95,7 +96,7 @@ def test_hls4ml_simulates_the_models_bits(name, bits, path, monkeypatch):
     model, x = in_integers(name, *FORMATS[bits], examples=300)
     qgrad.export_onnx(model, x[:1], path, "qonnx")
     graph = cleanup_model(ModelWrapper(str(path)))
-    if name == "cnn":
+    if name != "mlp":
         graph = cleanup_model(graph.transform(ConvertToChannelsLastAndClean(make_input_channels_last=True)))
     config = hls4ml.utils.config_from_onnx_model(graph, granularity="name", backend="Vitis")
     config["LayerName"]["global_in"] = {"Precision": {"result": f"fixed<{bits},{FORMATS[bits][1][1]},RND_CONV,SAT>"}}
@@ -103,7 +104,7 @@ def test_hls4ml_simulates_the_models_bits(name, bits, path, monkeypatch):
         graph,
         output_dir="hls",
         backend="Vitis",
-        io_type="io_stream" if name == "cnn" else "io_parallel",
+        io_type="io_parallel" if name == "mlp" else "io_stream",
         hls_config=config,
     )
     circuit.compile()

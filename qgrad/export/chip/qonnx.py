@@ -17,6 +17,7 @@ from qgrad.export.chip.calls import bound
 from qgrad.export.chip.lowering import FLOAT32_BITS, Lowered, lower
 from qgrad.export.chip.npz import table_of
 from qgrad.export.chip.program import Constant, Layer
+from qgrad.export.chip.signals import as_images
 from qgrad.export.integer_formats import IntegerFormat
 from qgrad.export.onnx_files.graphs import OUTPUT, Nodes, check_closeness, stamp
 from qgrad.export.report import Exported, refuse
@@ -45,6 +46,10 @@ def write_qonnx(
         )
     if modes := {each.format.rounding for each in layers if each.is_rounded} - {"nearest", "floor"}:
         notes.append(f"hls4ml rounds only to nearest and down, not {' or '.join(sorted(modes))}.")
+    table = table_of(lowered)
+    if (images := as_images(lowered)) is not None:
+        lowered = images
+        notes.append("The file takes each signal as an image of width 1, so give its input a last axis of that length.")
     graph = stamp(_Graph(nodes, lowered, batch_size or len(lowered.batch)).model(), about)
     check, is_exact = "qonnx is not installed, so the file was not run.", None
     if importlib.util.find_spec("qonnx") is not None:
@@ -55,7 +60,7 @@ def write_qonnx(
         check_closeness(ours, theirs, check, lowered.program.is_dyadic and not is_wide and not has_floats)
     with replacing(path) as draft:
         draft.write_bytes(graph.SerializeToString())
-    return Exported(path, table_of(lowered), tuple(notes), check, is_exact)
+    return Exported(path, table, tuple(notes), check, is_exact)
 
 
 def _executed(graph: Any, lowered: Lowered) -> np.ndarray:
