@@ -17,11 +17,18 @@ def subclass(*bases: type) -> type:
 
         own = bases[1]
         namespace = {"__reduce_ex__": reduce, "__module__": own.__module__, "__doc__": own.__doc__}
-        # Those that follow it must follow its ancestors too, or they would hide the methods that it inherits.
-        ancestors = takewhile(lambda each: not any(issubclass(late, each) for late in bases[2:]), own.__mro__[1:])
-        ordered = *bases[:2], *(ancestors if bases[2:] else ()), *bases[2:]
+        ordered = *bases[:2], *_ancestors_before(bases[2:], own), *bases[2:]
         _generated[bases] = type(own)(own.__name__, (*_anchor(own), *ordered), namespace)
     return _generated[bases]
+
+
+def _ancestors_before(followers: tuple[type, ...], cls: type) -> list[type]:
+    """The ancestors of `cls` that `followers` lack, and whose methods they would hide if they came first."""
+    if not followers:
+        return []
+    lacking = takewhile(lambda each: not any(each in late.__mro__ for late in followers), cls.__mro__[1:])
+    # Generic and Protocol have no such methods, and mean something else as direct bases.
+    return [each for each in lacking if each.__module__ not in ("typing", "typing_extensions")]
 
 
 def _anchor(cls: Any) -> tuple[type, ...]:

@@ -34,7 +34,19 @@ class Typed(typing.Generic[typing.AnyStr], nn.Linear):
     pass
 
 
-@pytest.mark.parametrize("cls", [Abstract, Typed])
+class Sized(typing.Protocol):
+    in_features: int
+
+
+class Conforming(nn.Linear, Sized):
+    pass
+
+
+class ConformingFirst(Sized, nn.Linear):
+    __init__ = nn.Linear.__init__
+
+
+@pytest.mark.parametrize("cls", [Abstract, Typed, Conforming, ConformingFirst])
 def test_a_class_that_lists_another_base_first(cls):
     layer, x = quantize_model(cls(4, 4, bias=False), Rule(weight="q2.2", accumulate="fp32")), torch.eye(4)
     for each in (layer, pickle.loads(pickle.dumps(layer))):

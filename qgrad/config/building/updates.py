@@ -129,7 +129,7 @@ class OptimizerMaker:
         if self._slots.words_used.get("updates.weights") != "forward":
             return set()
         codec = self._settings["weights"]
-        if self._config["policy"].get("integer_inference") and not (codec and codec.grouping):
+        if self._config.get("policy", {}).get("integer_inference") and not (codec and codec.grouping):
             return set()  # an int32 bias is stored in that codec too, and not as its layer reads it
         sites = parameter_sites(model)
         return {
