@@ -147,6 +147,7 @@ def test_bad_input_ends_before_training(cli, arguments, words):
     assert len(run.err.splitlines()) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "forward", "backward"),
     [

@@ -84,6 +84,7 @@ def assert_agrees(other, codec, x, axis):
     assert_same(before, y)
 
 
+@pytest.mark.slow
 @every_codec
 def test_same_bits_on_every_instruction_set_and_thread_count(native, codec):
     threads = torch.get_num_threads()

@@ -98,6 +98,7 @@ def test_the_right_kernels_pass(probe, device, monkeypatch):
     assert (seen, probe.failures) == (set(PARAMETERS), {})
 
 
+@pytest.mark.slow
 def test_the_doctor_names_a_wrong_kernel(triton, device, monkeypatch):
     monkeypatch.setattr(doctor, "CODECS", ("q4.12",))
     monkeypatch.setattr(doctor, "devices", lambda: [device])
