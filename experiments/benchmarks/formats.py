@@ -67,6 +67,10 @@ def _peers(x: Tensor) -> dict[str, Callable[[], object]]:
     return peers
 
 
+def _searched(x: Tensor) -> dict[str, Callable[[], object]]:
+    return {f"`{name}`": partial(qgrad.codec(name), x) for name in ("nvfp4", "nvfp4:four6", "nvfp4:eden")}
+
+
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
     for count in threads:
@@ -74,4 +78,7 @@ def run(threads: Sequence[int]) -> None:
         columns = _ratios(1024, rounds=5)
         columns["nearest, 10x the values"] = _ratios(10240, rounds=1, wanted=["nearest"])["nearest"]
         print_table(f"{count} thread{'s' * (count > 1)}", columns)
+    sizes = {"2^20": 1024, "10 x 2^20": 10240}
+    cases = {name: lambda rows=rows: _searched(torch.randn(rows, 1024)) for name, rows in sizes.items()}
+    compare("Refined scales", cases, threads, rounds=9, repeats=3)
     compare("Round trip", {"": lambda: _peers(torch.randn(1024, 1024))}, threads, rounds=5, repeats=3)
