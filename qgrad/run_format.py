@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -40,9 +41,9 @@ class AddedKey:
 
     def belongs_in(self, path: str, node: Mapping[str, Any]) -> bool:
         """Whether `node`, the mapping at `path`, is a place for this key."""
-        return (
-            self.kind in (None, node.get("kind")) and self.beside in (None, *node) and fnmatchcase(path, self.section)
-        )
+        if self.kind is not None and node.get("kind") != self.kind:
+            return False
+        return (self.beside is None or self.beside in node) and fnmatchcase(path, self.section)
 
 
 # Every key that a released choice has gained. tests/released fails until a new one is listed.
@@ -75,16 +76,28 @@ ADDED_KEYS = (
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `config` with the `ADDED_KEYS` that it lacks, so that runs of different releases can be compared."""
-    return _filled(config, "")
+    return _filled(config, "", tuple(key.section for key in ADDED_KEYS))
 
 
-def _filled(node: Any, path: str) -> Any:
+def _filled(node: Any, path: str, sections: tuple[str, ...]) -> Any:
     if isinstance(node, list):
-        return [_filled(item, f"{path}.{at}") for at, item in enumerate(node)]
+        return [_filled(item, f"{path}.{at}", sections) for at, item in enumerate(node)]
     if not isinstance(node, Mapping):
         return node
-    lacking = {key.name: key.default for key in ADDED_KEYS if key.name not in node and key.belongs_in(path, node)}
-    return {name: _filled(child, f"{path}.{name}".lstrip(".")) for name, child in {**node, **lacking}.items()}
+    nearby = (ADDED_KEYS[at] for at in _matching(sections, path))
+    lacking = {key.name: key.default for key in nearby if key.name not in node and key.belongs_in(path, node)}
+    return {
+        name: child if type(child) in _LEAVES else _filled(child, f"{path}.{name}".lstrip("."), sections)
+        for name, child in {**node, **lacking}.items()
+    }
+
+
+_LEAVES = frozenset({type(None), bool, int, float, str})
+
+
+@lru_cache(maxsize=4096)  # the runs of a sweep have the same paths
+def _matching(sections: tuple[str, ...], path: str) -> tuple[int, ...]:
+    return tuple(at for at, section in enumerate(sections) if fnmatchcase(path, section))
 
 
 # The values of `scale_rule` whose results have changed, and how. A run's record of such a codec has `revision: 2`.

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import yaml
 
-import qgrad
 from experiments.benchmarks.processes import in_fresh_process
 from experiments.benchmarks.timing import print_table
 
@@ -55,13 +54,13 @@ def _multiply(original: Path, sweep: Path, codecs: int) -> None:
 def seconds(sweep: str) -> dict[str, float]:
     """The time of each step, the first time that it is taken."""
     marks = {"": time.perf_counter()}
-    analysis = qgrad.analysis
+    from qgrad.analysis import aggregate, load_history, load_runs, load_sites
 
     marks["importing qgrad.analysis"] = time.perf_counter()
-    runs = analysis.load_runs(sweep)
+    runs = load_runs(sweep)
     marks["load_runs"] = time.perf_counter()
     assert list(runs["status"]) == ["finished"] * RUNS
-    for load, source in ((analysis.aggregate, runs), (analysis.load_history, sweep), (analysis.load_sites, sweep)):
+    for load, source in ((aggregate, runs), (load_history, sweep), (load_sites, sweep)):
         load(source)
         marks[load.__name__] = time.perf_counter()
     times = list(marks.values())

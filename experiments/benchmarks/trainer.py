@@ -91,7 +91,7 @@ def sweep_usage(logger: str) -> list[tuple[int, int]]:
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
     cases = {name: partial(_candidates, *case) for name, case in CASES.items()}
-    compare(f"Epoch of {STEPS} steps", cases, threads, rounds=9)
+    compare(f"Epoch of {STEPS} steps", cases, threads, rounds=31)
     usage = {
         logger: in_fresh_process(sweep_usage, logger, environment={"WANDB_MODE": "offline"})
         for logger in ("none", "wandb")
