@@ -9,7 +9,24 @@ constexpr int LEAST_ROWS = 16;
 
 // rows[i][lane] = source[lane * stride + i], for a square of them.
 INLINE void load_turned(const float* source, int64_t stride, Floats* rows) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  // The loads put each quarter of a vector in its place, so that no shuffle need cross one.
+#pragma GCC unroll 4
+  for (int at = 0; at < 16; at += 4) {
+    __m512 fours[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      fours[i] = _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(source + i * stride + at));
+#pragma GCC unroll 3
+      for (int quarter = 1; quarter < 4; ++quarter)
+        fours[i] = _mm512_mask_broadcast_f32x4(fours[i], 0xf << 4 * quarter, _mm_loadu_ps(source + (i + 4 * quarter) * stride + at));
+    }
+    const __m512 a = _mm512_maskz_unpacklo_ps(0xffff, fours[0], fours[1]), b = _mm512_maskz_unpacklo_ps(0xffff, fours[2], fours[3]);
+    const __m512 c = _mm512_maskz_unpackhi_ps(0xffff, fours[0], fours[1]), d = _mm512_maskz_unpackhi_ps(0xffff, fours[2], fours[3]);
+    rows[at] = _mm512_shuffle_ps(a, b, 0x44), rows[at + 1] = _mm512_shuffle_ps(a, b, 0xee);
+    rows[at + 2] = _mm512_shuffle_ps(c, d, 0x44), rows[at + 3] = _mm512_shuffle_ps(c, d, 0xee);
+  }
+#elif defined(__AVX2__)
 #pragma GCC unroll 2
   for (int half = 0; half < 8; half += 4) {
     __m256 pairs[4];
@@ -53,14 +70,18 @@ class Panels {
     int filled = 0;
     if (are_in_a_row_ && lanes == LANES) {
       filled = int(smaller<int64_t>(length, SUM_SPAN));
-      const float* values = (const float*)source_ + first * filled;
-      for (int row = 0; row < filled; row += LANES) {
-        for (int at = 0; at < LANES * LANES; at += 16) __builtin_prefetch((const void*)(uintptr_t(values) + 4 * (TILE + row * LANES + at)));
-        Floats turned[LANES];
-        load_turned(values + row, filled, turned);
+      auto turn = [=](int64_t stride) INLINE_LAMBDA {
+        const float* values = (const float*)source_ + first * stride;
+        for (int64_t row = 0; row < stride; row += LANES) {
+          for (int at = 0; at < LANES * LANES; at += 16) __builtin_prefetch((const void*)(uintptr_t(values) + 4 * (TILE + row * LANES + at)));
+          Floats turned[LANES];
+          load_turned(values + row, stride, turned);
 #pragma GCC unroll 16
-        for (int i = 0; i < LANES; ++i) panel[row + i] = prepare(turned[i]);
-      }
+          for (int i = 0; i < LANES; ++i) panel[row + i] = prepare(turned[i]);
+        }
+      };
+      if (filled == LEAST_ROWS) turn(LEAST_ROWS);  // NVFP4's blocks: as a constant, it spares working out each address
+      else turn(filled);
     } else if (dtype_ == FLOAT32 && spans == 1 && lanes == LANES && first % groups_.inner + LANES <= groups_.inner) {
       const Run run = run_of(first);
       const float* values = (const float*)source_ + run.start;
