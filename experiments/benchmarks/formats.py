@@ -34,17 +34,22 @@ def _operations(codec: qgrad.Codec, x: Tensor) -> dict[str, Callable[[], object]
 def _ratios(rows: int, rounds: int, wanted: Sequence[str] = ()) -> dict[str, dict[str, str]]:
     # Where a tensor lies in memory can halve the speed of its clone, so take the median over several.
     tensors = [torch.randn(rows, 1024) for _ in range(5)]
+    ratios: dict[str, list[float]] = {}
+    for x in tensors:  # all formats in turn against one clone, so that rows can be compared
+        calls = {
+            f"{operation}|{name}": call
+            for name, codec in _codecs().items()
+            for operation, call in _operations(codec, x).items()
+            if not wanted or operation in wanted
+        }
+        seconds = medians({"clone": x.clone, **calls}, rounds)
+        for cell in calls:
+            ratios.setdefault(cell, []).append(seconds[cell] / seconds["clone"])
     columns: dict[str, dict[str, str]] = {}
-    for name, codec in _codecs().items():
-        ratios: dict[str, list[float]] = {}
-        for x in tensors:
-            operations = {key: call for key, call in _operations(codec, x).items() if not wanted or key in wanted}
-            seconds = medians({"clone": x.clone, **operations}, rounds)
-            for operation in operations:
-                ratios.setdefault(operation, []).append(seconds[operation] / seconds["clone"])
-        for operation, found in ratios.items():
-            ratio = statistics.median(found)
-            columns.setdefault(operation, {})[name] = f"{ratio:.{2 if ratio < 1.5 else 1 if ratio < 20 else 0}f}"
+    for cell, found in ratios.items():
+        operation, name = cell.split("|")
+        ratio = statistics.median(found)
+        columns.setdefault(operation, {})[name] = f"{ratio:.{2 if ratio < 1.5 else 1 if ratio < 20 else 0}f}"
     return columns
 
 
