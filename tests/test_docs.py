@@ -1,72 +1,63 @@
-"""Every example in the manual and in the docstrings runs."""
+"""Every example runs: those in the manual, in the last release's manual, and in the docstrings."""
 
 import doctest
 import importlib
 import pkgutil
 import re
-import shlex
-import sys
-import types
 from pathlib import Path
 
+import manual
 import pytest
 import torch
+from released.files import V2
 
 import qgrad
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-IN_ORDER = ROOT / "docs" / "sensor-to-chip.md"
-"""Its Python and its commands build on each other."""
-APART = [page for page in PAGES if page != IN_ORDER]
+PAGES = manual.pages_in(ROOT)
+TODAY = {page.name: manual.examples_on(page) for page in PAGES}
+RELEASED = V2.load_json("manual.json")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def pages_with(part_of, in_order=False):
+    """Today's pages that have such examples, and the release's wherever today's would not run the same ones."""
 
+    def is_wanted(name, examples):
+        return part_of(examples) and in_order == (name == manual.IN_ORDER)
 
-def commands(page):
-    return [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("qgrad ")]
+    cases = [pytest.param(name, own, id=name) for name, own in TODAY.items() if is_wanted(name, own)]
+    cases += [
+        pytest.param(name, own, id=f"{name} of {V2.commit}")
+        for name, own in RELEASED.items()
+        if is_wanted(name, own) and part_of(own) != part_of(TODAY.get(name, []))[: len(part_of(own))]
+    ]
+    return pytest.mark.parametrize(("name", "examples"), cases)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [page for page in APART if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples(page, tmp_path, monkeypatch):
-    """The examples hold their own assertions."""
+@pages_with(manual.programs)
+def test_python_examples(name, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = types.ModuleType(f"example_{page.stem}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), vars(module))
+    manual.run_programs(name, examples, monkeypatch)
 
 
-@pytest.mark.parametrize("page", list(filter(commands, APART)), ids=lambda page: page.name)
-@pytest.mark.slow
-def test_command_lines(page, cli):
-    for command in commands(page):
-        arguments = shlex.split(command, comments=True)[1:]
-        folders = [argument for argument in arguments if argument.startswith(("hydra.run.dir=", "hydra.sweep.dir="))]
-        run = cli(*(a for a in arguments if a not in folders), folder=folders[0].partition("=")[2] if folders else None)
-        assert run.status == 0, f"{command}\n{run.err}"
+@pages_with(manual.commands)
+def test_command_lines(name, examples, cli):
+    manual.run_commands(examples, cli)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_from_a_sensor_to_qonnx(cli):
-    names, said = {}, ""
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", IN_ORDER.read_text(), re.DOTALL | re.MULTILINE):
-        if language == "python":
-            exec(compile(block, str(IN_ORDER), "exec"), names)
-        elif language == "text":
-            assert block in said
-        for command in block.replace("\\\n", "").splitlines() if language == "sh" else ():
-            arguments = [each for each in shlex.split(command)[1:] if not each.startswith("hydra.run.dir=")]
-            run = cli(*arguments, steps=None, folder=Path("outputs/sensor"))
-            assert run.status == 0, run.err
-            said += run.out
-    assert run.summary()["test/accuracy"] > 0.9
-    assert len(names["simulated"]) > 1000
+@pages_with(list, in_order=True)
+def test_from_a_sensor_to_qonnx(name, examples, cli):
+    manual.run_in_order(examples, cli)
+
+
+def test_the_names_that_the_released_manual_shows_are_there():
+    shown = V2.load_json("names.json")["shown"]
+    assert "qgrad.quantize_model" in shown
+    assert [name for name in shown if not manual.exists(name)] == []
 
 
 def test_docstrings():

@@ -1,10 +1,10 @@
 import shutil
 
 import pytest
-from released.v1.files import STORED
+from released.files import V1
 
 
 @pytest.fixture
 def old_run(tmp_path):
-    """Copies a folder that the release wrote to a place where it may be changed."""
-    return lambda name: shutil.copytree(STORED / "runs" / name, tmp_path / name)
+    """Copies a folder that a release wrote to a place where it may be changed."""
+    return lambda name, release=V1: shutil.copytree(release.folder / "runs" / name, tmp_path / name)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from released.files import V1
 from released.v1.codings import KEY, SAMPLES
-from released.v1.files import STORED, load_json
 
 import qgrad
 
@@ -18,7 +18,7 @@ def as_released(name):
 
 def stored_codings(sample):
     """The input, and for each name its round trip and its packed form."""
-    (like, names, axis), arrays = SAMPLES[sample], np.load(STORED / "bits.npz")
+    (like, names, axis), arrays = SAMPLES[sample], np.load(V1.folder / "bits.npz")
     with arrays:
         parts = ("input", "values", "bytes", "lengths", "invalid")
         x, values, data, lengths, invalid = (torch.from_numpy(arrays[f"{sample}.{part}"]) for part in parts)
@@ -75,7 +75,7 @@ def test_old_bytes_decode(sample, backend):
 
 
 def test_short_names_keep_their_meaning():
-    for name, released in load_json("short_names.json").items():
+    for name, released in V1.load_json("short_names.json").items():
         codec = qgrad.codec(name)
         assert (str(codec), codec.bits_per_value) == (released["name"], released["bits"]), name
         assert {field: codec.fields()[field] for field in released["fields"]} == released["fields"], name

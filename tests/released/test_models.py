@@ -1,4 +1,4 @@
-"""Models that the release pickled, or saved as state dicts or packed files, open whole."""
+"""Models that a release pickled, or saved as state dicts or packed files, open whole."""
 
 import copy
 import io
@@ -6,8 +6,9 @@ import io
 import pytest
 import torch
 from released.agreement import agrees
+from released.files import V1, V2
 from released.v1 import models
-from released.v1.files import STORED, load
+from released.v2 import models as second
 from support import assert_same
 from torch import nn
 
@@ -19,14 +20,23 @@ pytestmark = pytest.mark.filterwarnings("ignore:fold_bn removed", "ignore:LSTM w
 RANDOM = {"stochastic_gradients": ("gradients",), "stochastic_outputs": ("gradients", "outputs")}
 
 
+BUILDERS = {V1: models.MODELS, V2: second.MODELS}
+load = V1.load
+
+
+def cases(first_names, second_names):
+    pairs = [*((V1, name) for name in first_names), *((V2, name) for name in second_names)]
+    return pytest.mark.parametrize(("release", "name"), pairs, ids=lambda part: getattr(part, "name", part))
+
+
 @pytest.fixture(scope="module")
 def expected():
-    return load("models/expected.pt")
+    return {release: release.load("models/expected.pt") for release in BUILDERS}
 
 
-def from_state_dict(name):
-    model = models.MODELS[name]("other weights")
-    model.load_state_dict(load(f"models/{name}.pt"))
+def from_state_dict(name, release=V1):
+    model = BUILDERS[release][name]("other weights")
+    model.load_state_dict(release.load(f"models/{name}.pt"))
     return model
 
 
@@ -35,11 +45,12 @@ def assert_same_results(actual, expected):
     assert [key for key in expected if not torch.equal(actual[key], expected[key])] == []
 
 
-@pytest.mark.parametrize("name", models.MODELS)
-def test_a_pickle_and_a_state_dict_go_on_as_the_model_did(name, expected):
+@cases(models.MODELS, second.MODELS)
+def test_a_pickle_and_a_state_dict_go_on_as_the_model_did(release, name, expected):
     if name == "hugging_face":
         pytest.importorskip("transformers")
-    unpickled, built, released = load(f"models/{name}.pickle"), from_state_dict(name), expected[name]
+    unpickled, built = release.load(f"models/{name}.pickle"), from_state_dict(name, release)
+    released = expected[release][name]
     assert models.site_names(unpickled) == models.site_names(built) == released["sites"]
     assert qgrad.sites(unpickled) == qgrad.sites(built)
     assert list(map(type, unpickled.children())) == list(map(type, built.children()))
@@ -48,14 +59,17 @@ def test_a_pickle_and_a_state_dict_go_on_as_the_model_did(name, expected):
         results = models.two_passes(unpickled)
     with qgrad.Meter() as new_meter:
         assert_same_results(results, models.two_passes(built))
-    assert old_meter.summary() == new_meter.summary()
+    old, new = old_meter.summary(), new_meter.summary()
+    if name == "packed_weights":  # their errors were measured against the floats, which no state dict holds
+        old, new = ({key: own[key] for key in own if key.startswith("compression/")} for own in (old, new))
+    assert old == new
     repeatable = [key for key in released["results"] if not any(part in key for part in RANDOM.get(name, ()))]
     assert [key for key in repeatable if not agrees(results[key], released["results"][key])] == []
 
 
-@pytest.mark.parametrize("name", ["products", "own_classes", "calibrated", "recipes", "accumulators"])
-def test_an_old_pickle_is_copied_and_pickled_again(name):
-    model, buffer = load(f"models/{name}.pickle"), io.BytesIO()
+@cases(["products", "own_classes", "calibrated", "recipes", "accumulators"], second.MODELS)
+def test_an_old_pickle_is_copied_and_pickled_again(release, name):
+    model, buffer = release.load(f"models/{name}.pickle"), io.BytesIO()
     torch.save(model, buffer)
     twins = copy.deepcopy(model), torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     results = models.one_pass(model, "next")
@@ -89,16 +103,16 @@ def test_ranges_load_into_a_model_that_was_not_calibrated():
     assert_same_results(models.two_passes(model), models.two_passes(from_state_dict("calibrated")))
 
 
-@pytest.mark.parametrize("name", models.PACKED)
-def test_a_packed_file_predicts_as_its_model_did(name, expected):
-    model = models.MODELS[name]("other weights")
-    qgrad.load_packed(model, STORED / f"models/{name}.safetensors")
-    results, released = models.two_passes(model), expected[name]["results"]
+@cases(models.PACKED, second.PACKED)
+def test_a_packed_file_predicts_as_its_model_did(release, name, expected):
+    model = BUILDERS[release][name]("other weights")
+    qgrad.load_packed(model, release.folder / f"models/{name}.safetensors")
+    results, released = models.two_passes(model), expected[release][name]["results"]
     assert [key for key in released if "outputs" in key and not agrees(results[key], released[key])] == []
 
 
 def test_a_packed_file_holds_the_coded_weights():
     model, masters = models.products("other weights"), load("models/products.pt")
-    qgrad.load_packed(model, STORED / "models/products.safetensors")
+    qgrad.load_packed(model, V1.folder / "models/products.safetensors")
     assert_same(model.linear.weight, qgrad.codec("int4@channel")(masters["linear.weight"]))
     assert_same(model.Conv2d.bias, qgrad.codec("q2.4")(masters["Conv2d.bias"]))

@@ -1,18 +1,26 @@
-"""Optimizers that the release pickled or saved go on with their buffers, accumulators and random stream."""
+"""Optimizers that a release pickled or saved go on with their buffers, accumulators and random stream."""
 
 import pytest
 from released.agreement import agrees
-from released.v1.files import load
-from released.v1.optimizers import OPTIMIZERS, predict, take_steps
+from released.files import V1, V2
+from released.v1 import optimizers as first
+from released.v1.optimizers import predict, take_steps
+from released.v2 import optimizers as second
 from support import assert_same
+
+OPTIMIZERS = first.OPTIMIZERS | second.OPTIMIZERS
+
+
+def load(name, ending):
+    return (V1 if name in first.OPTIMIZERS else V2).load(f"optimizers/{name}{ending}")
 
 
 def from_pickle(name):
-    return load(f"optimizers/{name}.pickle")
+    return load(name, ".pickle")
 
 
 def from_state_dicts(name):
-    (model, optimizer), saved = OPTIMIZERS[name](seed=2), load(f"optimizers/{name}.pt")
+    (model, optimizer), saved = OPTIMIZERS[name](seed=2), load(name, ".pt")
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     return model, optimizer
@@ -21,7 +29,7 @@ def from_state_dicts(name):
 @pytest.mark.parametrize("restore", [from_pickle, from_state_dicts])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_goes_on_as_it_did(name, restore):
-    (model, optimizer), expected = restore(name), load(f"optimizers/{name}_expected.pt")
+    (model, optimizer), expected = restore(name), load(name, "_expected.pt")
     assert agrees(predict(model), expected["predictions"])
     assert agrees(take_steps(model, optimizer, "after"), expected["weights"])
 

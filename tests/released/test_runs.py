@@ -1,19 +1,21 @@
-"""Run folders that the release wrote are skipped, resumed, taken as a start, and pooled with new runs."""
+"""Run folders that a release wrote are skipped, resumed, taken as a start, and pooled with new runs."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
+from released.files import V1, V2
 from released.v1.commands import FINISHED, INTERRUPTED, SMALL, SWEEP
-from released.v1.files import STORED
+from released.v2 import commands as second
 from torch import nn
 
 import qgrad
 from qgrad.analysis import aggregate, load_history, load_runs, load_sites
 from qgrad.tasks.datasets.images import digits
 
-RUNS = STORED / "runs"
+RUNS, SECOND_RUNS = V1.folder / "runs", V2.folder / "runs"
 
 
 def rows(folder):
@@ -31,10 +33,11 @@ def weights(path):
     return torch.cat([x.flatten() for name, x in state.items() if name.endswith(".weight")])
 
 
-def test_every_file_is_read():
-    runs, history, sites = load_runs(RUNS), load_history(RUNS), load_sites(RUNS)
-    folders = [path.parent for path in RUNS.rglob("summary.json")]
-    assert len(runs) == len(folders) == 7
+@pytest.mark.parametrize(("source", "count"), [(RUNS, 7), (SECOND_RUNS, 10)], ids=["v1", "v2"])
+def test_every_file_is_read(source, count):
+    runs, history, sites = load_runs(source), load_history(source), load_sites(source)
+    folders = [path.parent for path in source.rglob("summary.json")]
+    assert len(runs) == len(folders) == count
     for folder in folders:
         summary = json.loads((folder / "summary.json").read_text())
         del summary["format_version"]
@@ -50,10 +53,30 @@ def test_a_finished_run_is_skipped(cli, old_run):
     assert contents(again.folder) == contents(RUNS / "finished")
 
 
-@pytest.mark.parametrize(("name", "checkpoint"), [("packed", "checkpoint.pt"), ("qat", "checkpoint_2.pt")])
-def test_an_interrupted_run_goes_on_to_its_end(cli, old_run, name, checkpoint):
-    cut, unbroken = RUNS / name, RUNS / f"{name}_unbroken"
-    resumed = cli(*INTERRUPTED[name], steps=None, folder=old_run(name))
+@pytest.mark.parametrize("name", second.FINISHED)
+def test_a_finished_run_of_the_second_release_is_skipped_and_scored_again(cli, old_run, name):
+    again = cli(*second.FINISHED[name], steps=None, folder=old_run(name, V2))
+    assert again.status == 0 and "skipped" in again.out
+    assert contents(again.folder) == contents(SECOND_RUNS / name)
+    scored = cli("eval", str(again.folder))
+    assert scored.summary()["test/loss"] == pytest.approx(again.summary()["test/loss"], rel=2e-4), scored.err
+
+
+@pytest.mark.parametrize("name", second.PLANS)
+def test_a_plan_gives_the_run_that_it_gave(cli, name):
+    shutil.copytree(SECOND_RUNS / "float", "runs/float")  # a plan under a budget starts from it
+    run = cli("--config-dir", str(V2.folder / "plans"), f"experiment={name}", steps=None)
+    assert run.status == 0, run.err
+    then = SECOND_RUNS / f"planned_{name}"
+    now, released = (load_sites(folder)[["path", "tag", "codec"]].to_numpy().tolist() for folder in (run.folder, then))
+    assert now == released != []
+
+
+@pytest.mark.parametrize("name", INTERRUPTED | second.INTERRUPTED)
+def test_an_interrupted_run_goes_on_to_its_end(cli, old_run, name):
+    release, checkpoint = V1 if name in INTERRUPTED else V2, "checkpoint_2.pt" if name == "qat" else "checkpoint.pt"
+    cut, unbroken = release.folder / "runs" / name, release.folder / "runs" / f"{name}_unbroken"
+    resumed = cli(*(INTERRUPTED | second.INTERRUPTED)[name], steps=None, folder=old_run(name, release))
     assert (resumed.status, resumed.summary()["status"]) == (0, "finished"), resumed.err
     assert "checkpoint at step" in resumed.out
     assert load_runs(resumed.folder)["run"].item() == load_runs(cut)["run"].item()
@@ -86,12 +109,17 @@ def test_a_runs_model_is_the_start_of_another(cli, old_run):
     assert torch.equal(weights(run.folder / "model_float.pt"), weights(source / "model.pt"))
 
 
-@pytest.mark.parametrize("name", ["finished", "packed_unbroken", "qat_unbroken"])
-def test_a_runs_model_loads_as_it_was_scored(name):
-    run, (inputs, targets) = qgrad.load_run(RUNS / name), digits(limit=128).test.tensors
+SCORED = [RUNS / name for name in ("finished", "packed_unbroken", "qat_unbroken")]
+SCORED += [SECOND_RUNS / name for name in (*second.FINISHED, "fused_unbroken", "recipe_unbroken", "planned_budget")]
+
+
+@pytest.mark.parametrize("folder", SCORED, ids=lambda folder: folder.name)
+def test_a_runs_model_loads_as_it_was_scored(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent.parent)  # an evaluation borrows the weights of runs/float
+    run, (inputs, targets) = qgrad.load_run(folder), digits(limit=128).test.tensors
     with torch.no_grad():
         loss = nn.functional.cross_entropy(torch.cat([run.model(x) for x in inputs.split(32)]), targets).item()
-    assert loss == pytest.approx(json.loads((RUNS / name / "summary.json").read_text())["test/loss"], rel=2e-4)
+    assert loss == pytest.approx(json.loads((folder / "summary.json").read_text())["test/loss"], rel=2e-4)
     assert run.prepare(torch.zeros(8, 8)).unique().item() == inputs.min().item()
 
 
