@@ -13,6 +13,16 @@ from qgrad.tasks.models.classifiers import cnn, mlp
 FLOAT_MLP = "quantizer=none", "model=mlp", "model.hidden=[8]"
 
 
+@pytest.fixture
+def cli(cli):
+    """The plain loops that these runs must equal are on the CPU, also where there is a GPU."""
+    return lambda *arguments, **options: cli(*arguments, *["trainer.device=cpu"] * _trains(arguments), **options)
+
+
+def _trains(arguments):
+    return not any(each.startswith("trainer.device") for each in arguments) and arguments[:1] != ("sites",)
+
+
 def weights(run, name="model.pt"):
     return torch.load(run.folder / name)["state_dict"]
 
