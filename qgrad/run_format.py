@@ -71,6 +71,7 @@ ADDED_KEYS = (
     AddedKey("data", "field", "text", kind="text"),
     AddedKey("data", "separator", "\n\n", kind="text"),
     AddedKey("data", "split", "auto", kind="text"),
+    AddedKey("policy.default", "carrier", "auto"),
 )
 
 

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from qgrad.kernels.backends import using
 from qgrad.kernels.interface import PARAMETERS
+from qgrad.kernels.products.miniatures import tensors_in
+from qgrad.kernels.products.operands import Side
 from qgrad.kernels.steps import Batch
 
 HAS_GPU = torch.cuda.is_available()
@@ -92,6 +94,8 @@ def triton(monkeypatch):
 
 def by_way_of_the_gpu(operation):
     def moved(x):
+        if isinstance(x, list) or type(x) is Side:
+            return (list if isinstance(x, list) else Side._make)(map(moved, x))
         if not isinstance(x, torch.Tensor):
             return x
         memory = x.detach().resolve_neg().untyped_storage().cuda()
@@ -105,13 +109,26 @@ def by_way_of_the_gpu(operation):
             return None
         if not first.is_cpu:
             return operation(first, *rest)
-        result = operation(there := moved(first), *map(moved, rest))
+        result = operation(there := moved(first), *(others := list(map(moved, rest))))
         if result is None:
             first.detach().copy_(there)
             return None
-        return tuple(x.cpu() for x in result) if isinstance(result, tuple) else result.cpu()
+        for x, written in zip(_histories_in(rest), _histories_in(others), strict=True):
+            x.data.copy_(written)
+        return _back(result)
 
     return run
+
+
+def _histories_in(arguments):
+    items = [item for each in arguments if isinstance(each, list) for item in each]
+    return tensors_in([item.latest if type(item) is Side else item for item in items])
+
+
+def _back(result):
+    if isinstance(result, list | tuple):
+        return getattr(result, "_make", type(result))(map(_back, result))
+    return result if result is None else result.cpu()
 
 
 @pytest.fixture(params=["native", "portable", pytest.param("triton", marks=pytest.mark.slow)])

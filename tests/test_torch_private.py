@@ -20,7 +20,7 @@ from qgrad.common import torch_private as private
 def test_each_use_is_tested_here():
     own = [name for name, thing in vars(private).items() if getattr(thing, "__module__", None) == private.__name__]
     tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text(encoding="utf-8")))
-    assert {*own, *private.__all__} - tested <= {"Function"}
+    assert {*own, *private.__all__} - tested <= {"Function", "_without_cuda"}
 
 
 def test_never_compiled():
@@ -129,11 +129,35 @@ def test_what_a_node_saves():
     x, number = torch.ones(2, requires_grad=True), private.next_node_number()
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1]):
         assert private.active_pack_hook() is pack
-        node = x.pow(3).grad_fn
-    assert private.active_pack_hook() is None and private.number_of(node) == number
+        node = (y := x.pow(3)).grad_fn
+    assert private.active_pack_hook() is None and next(private.nodes_since(number, [y])) is node
+    assert node not in private.nodes_since(number + 1, [y])
     assert private.saved_names(node) == ["self"] and private.saved_by(node, "exponent") == 3
     assert torch.equal(private.saved_by(node, "self"), x)
     assert not private.SHOWS_SAVED_DATA or private.packed_by(node, "self")[0][0] == "packed"
+
+
+def test_the_switches_of_precision(request):
+    request.addfinalizer(lambda: private.set_float32_precision("mkldnn", "matmul", "none"))
+    private.set_float32_precision("mkldnn", "matmul", "bf16")
+    assert private.get_float32_precision("mkldnn", "matmul") == torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    with torch.autocast("cpu"), private.without_autocast():
+        assert (torch.eye(2) @ torch.eye(2)).dtype is torch.float32
+
+
+def test_the_narrow_products():
+    a, b = torch.full((32, 16), 3.0), torch.full((16, 16), -2.0)
+    assert private.int8_product(a.to(torch.int8), b.to(torch.int8)).unique().tolist() == [-96]
+    a, b = a.to(torch.float8_e5m2), b.to(torch.float8_e4m3fn).T
+    product = private.fp8_product(a, b, torch.tensor(0.5), torch.tensor(4.0), torch.ones(16), torch.float32)
+    assert product.unique().tolist() == [-191]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="they ask the driver")
+def test_the_current_gpu_and_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_raw_stream(private.current_gpu()) == stream.cuda_stream
+    assert not private.is_stream_capturing()
 
 
 def test_is_joining(monkeypatch):

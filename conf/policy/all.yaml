@@ -8,6 +8,7 @@ default:
   accumulate: null
   chunk: null
   bias_in_sum: false
+  carrier: auto
 rules: {}
 replace: {}
 fold_bn: false

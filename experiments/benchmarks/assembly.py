@@ -25,7 +25,7 @@ TARGETS = {
 
 
 class Launch(NamedTuple):
-    """The arguments of `runtime.run_kernel`."""
+    """A kernel with all its arguments."""
 
     kernel: Any
     programs: int
@@ -37,8 +37,8 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
     """What `call` would launch if its CPU tensors were on a GPU. Nothing runs, so its results mean nothing."""
     launches = []
 
-    def note(*launch: Any) -> None:
-        launches.append(Launch(*launch))
+    def note(kernel: Any, decided: runtime.Launch, *first: Any) -> None:
+        launches.append(Launch(kernel, decided.programs, (*first, *decided.fixed), decided.warps))
         if launches[-1].kernel.__name__ == "smaq_count_kernel":  # the host reads these
             launches[-1].arguments[1].zero_()
 

@@ -136,7 +136,7 @@ class Codec:
 
     @property
     def significant_bits(self) -> int | None:
-        """Those of its finest value, if that is known. More than TF32 keeps get a warning on a GPU."""
+        """Those of its finest value, if that is known."""
         return None
 
     @property

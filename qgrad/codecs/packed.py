@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from qgrad.kernels import dispatch
+
 if TYPE_CHECKING:
     from qgrad.codecs.base import Codec
 
@@ -43,7 +45,7 @@ class Packed:
             raise ValueError(f"A Packed cannot hold a {self.dtype} tensor of shape {tuple(self.shape)}.")
         values = self.codec.unpack(self)
         if isinstance(self.invalid, Tensor):
-            return values.masked_fill_(self.invalid.to(values.device), math.nan)
+            return dispatch.mark_invalid(values, self.invalid.to(values.device))
         return values.fill_(math.nan) if self.invalid else values
 
     def expect(self, nbytes: int, or_more: bool = False) -> None:

@@ -4,7 +4,7 @@ The attributes that any subclass of `nn.Module` works with, such as `_parameters
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import ismethod
 from typing import Any, TypeVar
 
@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction as without_function_modes
 from torch._C import _are_functorch_transforms_active as is_transforming
+from torch._C import _DisableAutocast as without_autocast
+from torch._C import _get_fp32_precision_getter as get_float32_precision
 from torch._C import _is_cow_tensor as is_copy_on_write  # type: ignore[attr-defined]
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C import _set_fp32_precision_setter as set_float32_precision
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import _get_sequence_nr as next_node_number
@@ -33,12 +36,15 @@ __all__ = [
     "count_dispatch_modes",
     "count_function_modes",
     "function_modes",
+    "get_float32_precision",
     "is_copy_on_write",
     "is_jit_tracing",
     "is_transforming",
     "next_node_number",
+    "set_float32_precision",
     "tree_leaves",
     "tree_map_only",
+    "without_autocast",
     "without_function_modes",
 ]
 
@@ -46,6 +52,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 SHOWS_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
 """Whether `packed_by` works. torch 2.9 shows what a hook has packed only to the hook that unpacks it."""
+
+
+def _without_cuda(*_: object) -> Any:
+    raise RuntimeError("This torch was built without CUDA.")
+
+
+# Their public forms take several Python calls each, which a kernel's launch has no time for.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _without_cuda)
+current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _without_cuda)
+is_stream_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", _without_cuda)
 
 
 def never_compiled(function: Function) -> Function:
@@ -57,6 +73,18 @@ def run_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its slow import."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def fp8_product(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The library's product of a row-major and a column-major float8 matrix, whose sums are promoted to float32."""
+    return torch._scaled_mm(a, b, a_scales, b_scales, bias, None, dtype, False)
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    """The library's int32 product of two int8 matrices."""
+    return torch._int_mm(a, b)
 
 
 def is_traced_tensor(x: Tensor) -> bool:
@@ -155,9 +183,15 @@ def saved_by(node: Any, name: str) -> Any:
     return getattr(node, "saved_tensors" if name == "tensors" and hasattr(node, "apply") else f"_saved_{name}")
 
 
-def number_of(node: Any) -> int:
-    """What `next_node_number` was when `node` was made."""
-    return node._sequence_nr()
+def nodes_since(first: int, results: Any) -> Iterator[Any]:
+    """The autograd nodes behind `results` that this thread has made since `next_node_number` was `first`."""
+    stack, seen = [x.grad_fn for x in tree_leaves(results) if isinstance(x, Tensor)], set()
+    while stack:
+        node: Any = stack.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= first:
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+            yield node
 
 
 def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:

@@ -22,7 +22,7 @@ from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.folded import FoldedIntoLinear
 from qgrad.nn.layers.modules import MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
 from qgrad.nn.layers.packed_parameters import listed
-from qgrad.nn.products.matmuls import MATMULS
+from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 from qgrad.nn.rules.selection import layers_of
@@ -184,6 +184,11 @@ def _note_other_sites(model: nn.Module, baked: set[nn.Module], losses: Losses) -
         for name, part in module.quantizers.items() if isinstance(module, QuantizedLayer) else ():
             # A family's sites may be yet to be made, from its templates.
             templates = part.templates.values() if isinstance(part, SiteFamily) else ()
+            products = [
+                each for owner in (part, *templates) for each in owner.modules() if isinstance(each, LayerMatmuls)
+            ]
+            if any(each.card_of("output") for each in products) and not part._is_off:
+                losses[ACTIVATIONS].append(path)
             for site in (each for owner in (part, *templates) for each in quantizers_of(owner)):
                 is_operand = name == MATMULS and site.role == "output.weight"
                 if site.forward_codec is not None and site not in baked and not is_operand and not part._is_off:

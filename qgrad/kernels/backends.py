@@ -28,24 +28,25 @@ class Selection:
     Attributes:
         probe: None leaves the kernels unchecked, so that no fallback can hide a wrong one from a test.
         probes_the_cpu: Check the native kernels too, for which the tests otherwise vouch.
+        routes: What `route` has answered so far.
     """
 
     def __init__(self, choice: str, probe: bool = True, probes_the_cpu: bool = False) -> None:
         check_choice("QGRAD_BACKEND", choice, CHOICES)
         self.choice, self.probe, self.probes_the_cpu = choice, Probe() if probe else None, probes_the_cpu
-        self._routes: dict[tuple[str, torch.device, bool], Route] = {}
+        self.routes: dict[tuple[str, torch.device, bool], Route] = {}
         self._loaded: dict[str, Backend | None] = {"portable": cast(Backend, portable)}
         for name in self._names(CPU):  # so that what is missing is told at once
             self._load(name)
 
     def route(self, operation: str, device: torch.device, in_float64: bool = False) -> Route:
         """The back ends that support `operation` there, best first. Without any, it is computed on the CPU."""
-        route = self._routes.get((operation, device, in_float64))
+        route = self.routes.get((operation, device, in_float64))
         if route is None:
             loaded = filter(None, map(self._load, self._names(device)))
             able = [each for each in loaded if each.supports(operation, device, in_float64)]
             route = [(each, self.probe if self._needs_probing(each, device) else None) for each in able]
-            self._routes[operation, device, in_float64] = route
+            self.routes[operation, device, in_float64] = route
         return route
 
     def _needs_probing(self, backend: Backend, device: torch.device) -> bool:

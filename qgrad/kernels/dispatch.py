@@ -3,15 +3,17 @@
 Here a key may be None, to be drawn from torch's global generator. The element operations take empty tensors too.
 """
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, float64
 from torch.compiler import is_dynamo_compiling
 
+from qgrad.common import capture
 from qgrad.common.torch_private import count_dispatch_modes, is_jit_tracing, is_traced_tensor, is_transforming
 from qgrad.errors import SettingError
 from qgrad.kernels import operators, portable
@@ -53,6 +55,11 @@ def is_plain(x: Tensor) -> bool:
     return _way(x) == _EAGER
 
 
+def takes_kernels(x: Tensor) -> bool:
+    """Whether the kernels can run on `x`, now or in the graph that is being traced."""
+    return _way(x) <= _OPERATOR
+
+
 def can_read_for_free(x: Tensor) -> bool:
     """Whether Python can look at the values of `x` without waiting for a device or breaking a trace."""
     return _way(x) == _EAGER and x.is_cpu
@@ -73,11 +80,18 @@ def _run(way: int, operation: str, in_float64: bool, *arguments: Any) -> Any:
 def _key(way: int, key: Key, is_random: bool, x: Tensor) -> int | Tensor:
     if not is_random:
         return 0
-    if key is not None:
+    if way != _EAGER and key is not None:
         return key
-    if way == _OPERATOR:
-        return torch.ops.qgrad.draw_key(x.detach(), device=torch.device("cpu"))
-    return draw_key() if way == _EAGER else draw_key_tensor()
+    if way in (_TORCH_OPS, _ONNX_OPS):
+        return draw_key_tensor()
+    if way == _OPERATOR and (is_dynamo_compiling() or capture.feed is None):
+        return torch.ops.qgrad.draw_key(x.detach(), device=torch.device("cpu"), serial=operators.next_serial())
+    if key is None and capture.feed is not None:
+        return capture.feed.slot(draw_key)
+    is_on_host = key is None or (isinstance(key, Tensor) and key.device != x.device)
+    if is_on_host and capture.is_capturing(x.device):
+        capture.refuse_frozen_key()
+    return draw_key() if key is None else key
 
 
 def fresh_key(x: Tensor) -> int | Tensor:
@@ -87,28 +101,21 @@ def fresh_key(x: Tensor) -> int | Tensor:
 
 def _code(operation: str, x: Tensor, element: Element, key: Key, *scaling: Any) -> Any:
     way = _way(x)
-    key = _key(way, key, element.draws_random_bits, x)  # even if it is empty, so that later draws do not depend on that
+    # Even for an empty tensor, so that later draws do not depend on that.
+    key = _key(way, key, True, x) if element.draws_random_bits else 0
     in_float64 = x.dtype is float64 or element.needs_float64
+    if way == _EAGER and x.numel():
+        return execute(operation, in_float64, x, element, key, *scaling)
     return _run(way if way == _ONNX_OPS or x.numel() else _TORCH_OPS, operation, in_float64, x, element, key, *scaling)
 
 
-def round_values(
-    x: Tensor, element: Element, key: Key, grouping: Grouping | None = None, given: Tensor | None = None
-) -> Tensor:
-    """The round trip."""
-    return _code("round_values", x, element, key, grouping, given)
-
-
-def overwrite(x: Tensor, element: Element, key: Key, grouping: Grouping | None, given: Tensor | None) -> None:
-    """The round trip, in place."""
-    _code("overwrite", x, element, key, grouping, given)
-
-
-def round_and_find_clipped(
-    x: Tensor, element: Element, key: Key, grouping: Grouping | None, given: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The round trip, and a mask of the values out of range."""
-    return _code("round_and_find_clipped", x, element, key, grouping, given)
+# Each takes (x, element, key, grouping, given). As partials they cost no Python call.
+round_values: Callable[..., Tensor] = functools.partial(_code, "round_values")
+"""The round trip."""
+overwrite: Callable[..., None] = functools.partial(_code, "overwrite")
+"""The round trip, in place."""
+round_and_find_clipped: Callable[..., tuple[Tensor, Tensor]] = functools.partial(_code, "round_and_find_clipped")
+"""The round trip, and a mask of the values out of range."""
 
 
 def find_clipped(x: Tensor, element: Element, grouping: Grouping | None, given: Tensor | None) -> Tensor:
@@ -137,6 +144,14 @@ def decode(
         return data.new_empty(shape, dtype=dtype)
     in_float64 = dtype is float64 or element.needs_float64
     return _run(_way(data), "decode", in_float64, data, element, grouping, shape, dtype, out)
+
+
+def mark_invalid(x: Tensor, invalid: Tensor) -> Tensor:
+    """`x`, which is filled with NaN if the flag on its device is set. Otherwise no value is read or written."""
+    if _way(x) == _EAGER and x.is_contiguous() and x.numel() and invalid.dim() == 0 and invalid.dtype is torch.bool:
+        execute("mark_invalid", x.dtype is float64, x, invalid)
+        return x
+    return x.masked_fill_(invalid, math.nan)
 
 
 def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:

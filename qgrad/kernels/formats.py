@@ -65,6 +65,8 @@ class Element(Format):
         scale_top: The e4m3 that a two-level scale's float32 gives to the tensor's largest magnitude.
         scale_rounding: How a two-level scale's e4m3 is rounded.
         trials: Multiples of a group's range. Its scale follows from the one that gives the least squared error.
+        draws_random_bits: Whether the values or the scales are rounded at random.
+        needs_float64: Whether float32 arithmetic cannot do the format justice.
     """
 
     bits: int
@@ -83,11 +85,8 @@ class Element(Format):
     scale_top: float = 448.0
     scale_rounding: str = "nearest"
     trials: tuple[float, ...] = ()
-
-    @property
-    def draws_random_bits(self) -> bool:
-        """Whether the values or the scales are rounded at random."""
-        return self.rounding == "stochastic" or self.scale_rounding == "eden"
+    draws_random_bits: bool = field(init=False, repr=False, compare=False)
+    needs_float64: bool = field(init=False, repr=False, compare=False)
 
     @property
     def refines_scales(self) -> bool:
@@ -105,11 +104,6 @@ class Element(Format):
         slack = 1 + 2.0**-20 if self.scale_rule == "absmax" or self.scale_rounding == "up" else 1.0
         is_full_range = self.scale_rule is not None and self.high < self.largest < -self.low
         return self.low * slack, (self.largest if is_full_range else self.high) * slack
-
-    @property
-    def needs_float64(self) -> bool:
-        """Whether float32 arithmetic cannot do the format justice."""
-        return False
 
     @property
     def scale_bits(self) -> int:
@@ -131,7 +125,11 @@ class Element(Format):
         """`section_bits`, each padded to whole bytes."""
         return [(bits + 7) // 8 for bits in self.section_bits(count, groups)]
 
-    def _write_record(self, kind: int, shape: tuple[int, int, int, int, int], table: bytes = b"") -> None:
+    def _write_record(
+        self, kind: int, shape: tuple[int, int, int, int, int], table: bytes = b"", needs_float64: bool = False
+    ) -> None:
+        object.__setattr__(self, "draws_random_bits", self.rounding == "stochastic" or self.scale_rounding == "eden")
+        object.__setattr__(self, "needs_float64", needs_float64)
         modes = ROUNDINGS.index(self.rounding), OVERFLOWS.index(self.overflow), SCALE_RULES.index(self.scale_rule)
         refining = SCALE_ROUNDINGS.index(self.scale_rounding), len(self.trials)
         limits = (self.low, self.high, self.largest, self.limit, self.positive_floor, self.scale_floor, self.scale_top)
@@ -147,11 +145,7 @@ class Grid(Element):
     frac_bits: int = 0
 
     def __post_init__(self) -> None:
-        self._write_record(0, (self.frac_bits, 0, 0, 0, -1))
-
-    @property
-    def needs_float64(self) -> bool:
-        return self.bits > 32
+        self._write_record(0, (self.frac_bits, 0, 0, 0, -1), needs_float64=self.bits > 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,17 +159,15 @@ class Float(Element):
     specials: str
 
     def __post_init__(self) -> None:
-        self._write_record(1, (self.man_bits, self.min_exponent, self.subnormals, SPECIALS.index(self.specials), -1))
+        shape = self.man_bits, self.min_exponent, self.subnormals, SPECIALS.index(self.specials), -1
+        is_wide = self.min_exponent < -126 or max(self.min_exponent, self.max_exponent) > 127
+        self._write_record(1, shape, needs_float64=is_wide)
 
     @property
     def nan_code(self) -> int:
         """The code that NaN gets, or 0 if there is none. Under fnuz it is that of a negative zero."""
         has_nan = self.specials == "nan" or (self.specials == "ieee" and self.man_bits > 0)
         return 1 << (self.bits - 1) if self.specials == "fnuz" else ((1 << (self.bits - 1)) - 1) * has_nan
-
-    @property
-    def needs_float64(self) -> bool:
-        return self.min_exponent < -126 or max(self.min_exponent, self.max_exponent) > 127
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from qgrad.kernels.formats import Element, Float, Smaq
 from qgrad.kernels.layout import Grouping
+from qgrad.kernels.products.cards import TensorCore
+from qgrad.kernels.products.operands import Carried, Side
 from qgrad.kernels.steps import Batch
 
 
@@ -64,6 +66,9 @@ class Backend(Protocol):
         out: Tensor | None,
     ) -> Tensor:
         """The values of packed bytes. It may put them into `out`, float32 CPU memory for as many."""
+
+    def mark_invalid(self, x: Tensor, invalid: Tensor) -> None:
+        """Fill the decoded, contiguous `x` with NaN if the 0-d flag is set. It is never traced."""
 
     def find_scales(self, x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> Tensor:
         """The scales that `x` is rounded under, as a (3, groups) float32 tensor.
@@ -124,6 +129,42 @@ class Backend(Protocol):
         `element` is that format for float64, and `held` for the dtype of `a`, which the result has.
         """
 
+    def card_matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        core: TensorCore,
+        addend: Tensor | None,
+        a_scales: Tensor | None,
+        b_scales: Tensor | None,
+    ) -> Tensor:
+        """(batches, rows, depth) times (batches, depth, columns), as `portable/products/tensor_cores.py` adds.
+
+        The factors are float8, 16-bit floats, or float32s that TF32 holds. The sums begin at the float32 `addend`. If
+        the core promotes, each span's sum may be scaled, by (batches, rows, spans) and (batches, spans, columns).
+        """
+
+    def carry(self, x: Tensor, sides: Sequence[Side]) -> list[Carried]:
+        """The roundings of a batch of matrices for one or two products, as `products/operands.py` lays them out."""
+
+    def advance_histories(
+        self, x: Tensor, other: Tensor | None, histories: Sequence[Tensor], readers: Sequence[int], event: str
+    ) -> Tensor:
+        """Take histories of delayed scaling through an event: begin, end, begin_and_end (of a step) or none.
+
+        `histories` has the maxima, the latest maximum and the flag of an ended step of each. Its reader is 0 for `x`, 1
+        for `other`, or -1. The result has each reader's range: the negated largest of the maxima or, without any, the
+        matrix's own largest finite magnitude.
+        """
+
+    def scale_sums(
+        self, sums: Tensor, a_scales: Tensor | None, b_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """The contiguous result of (batches, rows, columns) sums, float32 or whole.
+
+        Scales are 0-d, or (batches, rows) and (batches, columns). The bias is (batches, columns).
+        """
+
     def fused_step(self, batch: Batch) -> None:
         """One optimizer step of several parameters, in place; see `portable/steps.py`. It is never traced."""
 
@@ -138,5 +179,11 @@ PARAMETERS = {
 }
 """The names of each operation's arguments."""
 
-TRACED = tuple(name for name in PARAMETERS if name != "fused_step")
-"""The operations that a graph can hold."""
+KEY_PLACES = {name: own.index("key") if "key" in own else None for name, own in PARAMETERS.items()}
+"""Where among an operation's arguments its key stands."""
+
+OF_PRODUCTS = ("card_matmul", "carry", "advance_histories", "scale_sums")
+"""The operations whose miniatures and operators are in `products/`."""
+
+TRACED = tuple(name for name in PARAMETERS if name not in ("fused_step", "mark_invalid", *OF_PRODUCTS))
+"""The others that a graph can hold."""

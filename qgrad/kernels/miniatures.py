@@ -18,7 +18,7 @@ from qgrad.kernels.layout import SCALE_ROWS, Grouping
 from qgrad.kernels.random import random_words
 from qgrad.kernels.steps import LONGEST_PIECE, Batch, Coefficients, Member, Recipe
 
-_KEY = 0x6A09E667F3BCC908
+KEY = 0x6A09E667F3BCC908
 _VALUES = 8192  # two tiles of a GPU kernel
 _ALIGNMENT = 16  # compilers specialise on sizes that are multiples of this
 _LONGEST_BLOCK = 8192
@@ -53,7 +53,7 @@ class Miniature(NamedTuple):
                 return [_batch(described["batch"], is_wild).to(device)]
             built = _build(self.operation, described, is_wild)
             if described.get("key"):
-                built["key"] = torch.tensor(_KEY)
+                built["key"] = torch.tensor(KEY)
         return [value.to(device) if isinstance(value, Tensor) else value for value in built.values()]
 
 
@@ -86,23 +86,23 @@ def _shrunk(
     axes = range(len(shape))
     order = tuple(axes) if strides is None else tuple(sorted(axes, key=lambda axis: -strides[axis]))
     if is_factor:  # both of a product shrink alike
-        return _Layout((min(shape[0], 2), *(_shorter(size, 1, _ALIGNMENT) for size in shape[1:])), order, dtype)
+        return _Layout((min(shape[0], 2), *(shorter(size, 1, _ALIGNMENT) for size in shape[1:])), order, dtype)
     blocked: Sequence[int | None] = ()
     if grouping is not None and isinstance(grouping.scale, int):
         blocked = axes[-2:] if grouping.square else [grouping.axis_in(len(shape))]
     sizes, room = list(shape), _VALUES
     for axis in reversed(order):
         if grouping is not None and axis in blocked and (block := int(grouping.scale)) <= _LONGEST_BLOCK:
-            sizes[axis] = _shorter(shape[axis], max(room, block + 1), math.lcm(block, _ALIGNMENT))
+            sizes[axis] = shorter(shape[axis], max(room, block + 1), math.lcm(block, _ALIGNMENT))
         elif room > 1:
-            sizes[axis] = _shorter(shape[axis], room, _ALIGNMENT)
+            sizes[axis] = shorter(shape[axis], room, _ALIGNMENT)
         else:
             sizes[axis] = min(shape[axis], 2 + shape[axis] % 2)
         room = -(-room // max(sizes[axis], 1))
     return _Layout(tuple(sizes), order, dtype)
 
 
-def _shorter(size: int, least: int, period: int) -> int:
+def shorter(size: int, least: int, period: int) -> int:
     """The smallest length from `least` on, and over 1, that leaves the same remainder; or `size` if that is less."""
     least = max(least, 2)
     return min(size, least + (size - least) % period)
@@ -114,25 +114,27 @@ def _build(operation: str, described: dict[str, Any], is_wild: bool) -> dict[str
         if isinstance(value, _Layout):
             value = _tensor(value, seed, is_wild)
         built[name] = parse_format(value) if isinstance(value, str) else value
-    built |= {name: value for name, value in (("key", _KEY), ("out", None)) if name in built}
+    built |= {name: value for name, value in (("key", KEY), ("out", None)) if name in built}
     if built.get("given") == SCALE_ROWS:
         built["given"] = portable.find_scales(built["x"] * 0.75, built["element"], built["grouping"], None)
     elif "given" in built:
         groups = built["grouping"].total(built["x"].shape) if built["given"] else 0
-        built["given"] = _values(2 * groups, 9, False).abs().view(2, groups) if groups else None
+        built["given"] = sample_values(2 * groups, 9, False).abs().view(2, groups) if groups else None
     if operation == "unpack_codes":
         (built["count"],) = built["count"]
         built["data"] = portable.pack_codes(random_words(0, torch.arange(built["count"])), built["bits"])
     elif "data" in built:
-        x = _values(math.prod(built["shape"]), 0, is_wild).to(built["dtype"]).view(built["shape"])
+        x = sample_values(math.prod(built["shape"]), 0, is_wild).to(built["dtype"]).view(built["shape"])
         if operation == "decode":
-            built["data"] = portable.encode(x, built["element"], _KEY, built["grouping"], None)[0]
+            built["data"] = portable.encode(x, built["element"], KEY, built["grouping"], None)[0]
         else:
             encode = getattr(portable, operation.replace("decode", "encode"))
-            built["data"] = encode(x, built.get("smaq") or built["element"], _KEY)
+            built["data"] = encode(x, built.get("smaq") or built["element"], KEY)
     if operation == "smaq_encode" and built["x"].dtype is torch.float16:
         # An escape stores a NaN's bits, and devices differ in those that they widen a float16 NaN to.
         built["x"].masked_fill_(built["x"].isnan(), math.inf)
+    if operation == "mark_invalid":
+        built["invalid"] = torch.tensor(is_wild)
     if operation == "tally":  # the three have one shape
         for name in ("coded", "clipped"):
             built[name] = _tensor(described[name]._replace(shape=built["x"].shape), 1, is_wild)
@@ -146,13 +148,13 @@ def _batch(recipe: Recipe, is_wild: bool) -> Batch:
     for size, is_first in ((LONGEST_PIECE + 299, False), (37, True)):
         tensors = []
         for at, storage in enumerate(recipe.storages):
-            x = _values(size, at, is_wild)
+            x = sample_values(size, at, is_wild)
             x = x.abs() if at > recipe.first_buffer else x  # second moments
             if storage.element is not None and storage.is_packed:
-                x = portable.encode(x, storage.element, _KEY, storage.grouping, None)[0]
+                x = portable.encode(x, storage.element, KEY, storage.grouping, None)[0]
             tensors.append(x.to(storage.dtype))
         lost = [torch.tensor(False) if storage.is_packed else None for storage in recipe.storages]
-        keys = [_KEY + at for at in range(len(tensors))]
+        keys = [KEY + at for at in range(len(tensors))]
         untouched = None if recipe.master is None else torch.tensor(not is_first)
         members.append(Member(size, tensors, keys, lost, numbers._replace(is_first=is_first).rounded(), untouched))
     return Batch(recipe, members)
@@ -161,14 +163,14 @@ def _batch(recipe: Recipe, is_wild: bool) -> Batch:
 def _tensor(layout: _Layout, seed: int, is_wild: bool) -> Tensor:
     count = math.prod(layout.shape)
     if layout.dtype.is_floating_point:
-        values = _values(count, seed, is_wild)
+        values = sample_values(count, seed, is_wild)
     else:
         values = random_words(seed, torch.arange(count)) >> (31 if layout.dtype is torch.bool else 1)
     values = values.to(layout.dtype).view([layout.shape[axis] for axis in layout.order])
     return values.permute([layout.order.index(axis) for axis in range(len(layout.order))])
 
 
-def _values(count: int, seed: int, is_wild: bool) -> Tensor:
+def sample_values(count: int, seed: int, is_wild: bool) -> Tensor:
     """Float32s of both signs, with mantissas of every length, so that every format meets its ties."""
     index = torch.arange(count)
     words, more = random_words(seed, index), random_words(seed + 100, index)

@@ -4,6 +4,7 @@ Formats and groupings travel as text, so a saved graph needs nothing but `import
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgrad.common.torch_private import never_compiled
+from qgrad.common import capture
+from qgrad.common.torch_private import never_compiled, run_while_tracing
 from qgrad.kernels.formats import HEADER_BYTES, Element, Format, parse_format
 from qgrad.kernels.interface import PARAMETERS, TRACED
 from qgrad.kernels.layout import SCALE_ROWS, Grouping
@@ -19,6 +21,7 @@ from qgrad.kernels.random import as_int64, draw_key
 from qgrad.kernels.routing import execute
 
 _library = torch.library.Library("qgrad", "DEF")
+_serials = itertools.count(1)
 _TYPES = {
     **dict.fromkeys(("x", "data", "codes", "a", "b", "coded", "clipped"), "Tensor"),
     **dict.fromkeys(("given", "key", "out"), "Tensor?"),
@@ -28,7 +31,7 @@ _TYPES = {
 }
 _RESULTS = {"overwrite": "()", "round_and_find_clipped": "(Tensor, Tensor)", "encode": "(Tensor, Tensor)"}
 # A key is read on the host, so a CUDA graph would replay the random bits that it was recorded with.
-_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
+TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 
 
 def call(operation: str, in_float64: bool, *arguments: Any) -> Any:
@@ -45,8 +48,15 @@ def _to_operator(name: str, value: Any) -> Any:
     if name == "grouping" and value is not None:
         return f"{value.scale} {value.axis} {value.square}"
     if name == "key":
-        return None if value == 0 else torch.full((), as_int64(value), dtype=torch.int64, device="cpu")
+        return key_operand(value)
     return value
+
+
+def key_operand(key: int | Tensor) -> Tensor | None:
+    """A key as an operator takes it. None stands for 0."""
+    if isinstance(key, Tensor):
+        return key
+    return None if key == 0 else torch.full((), as_int64(key), dtype=torch.int64, device="cpu")
 
 
 @functools.cache
@@ -126,7 +136,7 @@ def _define(operation: str) -> None:
     arguments = ", ".join(f"{_TYPES[name]} {name}" for name in PARAMETERS[operation])
     if operation == "overwrite":
         arguments = arguments.replace("Tensor x", "Tensor(a!) x")
-    _library.define(f"{operation}({arguments}, bool in_float64) -> {_RESULTS.get(operation, 'Tensor')}", tags=_TAGS)
+    _library.define(f"{operation}({arguments}, bool in_float64) -> {_RESULTS.get(operation, 'Tensor')}", tags=TAGS)
     _library.impl(operation, functools.partial(_run, operation), "CompositeExplicitAutograd")
     torch.library.register_fake(f"qgrad::{operation}", fake, lib=_library)
 
@@ -134,9 +144,24 @@ def _define(operation: str) -> None:
 for _operation in TRACED:
     _define(_operation)
 
+
+@run_while_tracing
+def next_serial() -> int:
+    """A number that tells a traced draw from all others: torch 2.11 would merge two with the same arguments."""
+    return next(_serials)
+
+
+def _draw_key(after: Tensor, device: torch.device, serial: int = 0) -> Tensor:
+    if capture.is_capturing(after.device):
+        capture.refuse_frozen_key()
+    return torch.tensor(draw_key(), device=device)
+
+
 # Inductor would replace `randint` with a generator of its own. `device` tells a checkpoint whose state to restore.
-_library.define("draw_key(Tensor after, *, Device device) -> Tensor", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
-_library.impl("draw_key", lambda after, device: torch.tensor(draw_key(), device=device), "CompositeExplicitAutograd")
+_library.define(
+    "draw_key(Tensor after, *, Device device, int serial=0) -> Tensor", tags=(*TAGS, torch.Tag.nondeterministic_seeded)
+)
+_library.impl("draw_key", _draw_key, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "qgrad::draw_key", lambda after, device: torch.empty((), dtype=torch.int64, device=device), lib=_library
+    "qgrad::draw_key", lambda after, device, serial=0: torch.empty((), dtype=torch.int64, device=device), lib=_library
 )

@@ -1,6 +1,6 @@
 """The one path by which every site, in a model or an optimizer, tells of a tensor that it has coded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Literal, NamedTuple
 
@@ -38,11 +38,46 @@ _overflow_flags: list[list[Tensor]] = []
 _coding_logs: list[list[Coded]] = []
 parameter_listeners: list[Callable[[Tensor], None]] = []
 """Each is shown the coded values that a layer reads in place of a parameter."""
+lossy_savers: list[object] = []
+"""Those that round what autograd saves, and so must be given activations and not what a recipe has made of them."""
 
 
 def is_heard() -> bool:
     """Whether anything listens. Sites ask first, so that they cost nothing otherwise."""
     return bool(meter.active or _overflow_flags or parameter_listeners or _coding_logs)
+
+
+def needs_values() -> bool:
+    """Whether a listener looks at what a site has made of its tensor."""
+    return bool(meter.active or _coding_logs)
+
+
+def needs_originals() -> bool:
+    """Whether a backward pass must start from the layer's own tensors, so that a recipe can round none ahead."""
+    return bool(lossy_savers or _coding_logs)
+
+
+def tell_of_parameter(tensors: Sequence[Tensor]) -> None:
+    """Show the listeners what a layer reads, or saves, in the place of a parameter."""
+    for listener in parameter_listeners:
+        for x in tensors:
+            listener(x)
+
+
+class EarlyReading(NamedTuple):
+    """What a forward pass has measured of an operand that it rounded for the backward pass."""
+
+    site: Site
+    tag: str
+    codec: Codec
+    reading: Reading
+    parameter: Tensor | None
+
+
+@never_compiled
+def record_later(early: EarlyReading) -> None:
+    """Count it, now that the backward pass has come."""
+    meter.record_reading(*early, meter.backward_pass())
 
 
 def key_to_tell(codec: Codec) -> int | None:
@@ -75,8 +110,7 @@ def report(
     for log in _coding_logs if in_totals else ():
         log.append(Coded(site, when, codec, x.detach().clone(), coded.detach().clone(), axis, key))
     if parameter is not None and when == "forward":
-        for listener in parameter_listeners:
-            listener(coded)
+        tell_of_parameter([coded])
     if is_gradient and _overflow_flags:
         # What a scaled code clips does not depend on the gradient's size, so no loss scale could cure it.
         flag = (codec.clipped(x, axis) | x.isinf() if codec.has_fixed_range else x.isinf()).any()
@@ -93,8 +127,7 @@ def report_decoding(
 ) -> None:
     """`report`, for a packed parameter. Its `reading` is from when it was coded."""
     if coded is not None:
-        for listener in parameter_listeners:
-            listener(coded)
+        tell_of_parameter([coded])
     if meter.active and meter.backward_pass() is None:
         meter.record_reading(site, tag, codec, reading, parameter, meter.forward_pass())
 

@@ -10,8 +10,9 @@ from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.modules import Add, MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
 from qgrad.nn.layers.shared_histories import reduce_histories
 from qgrad.nn.layers.stock import register_layer
-from qgrad.nn.products.accumulation import matmul
+from qgrad.nn.products.matmul import matmul
 from qgrad.nn.products.recipes import Matmuls, Operand
+from qgrad.nn.products.weight_cache import cached_weights
 from qgrad.nn.quantizers.calibration import calibrate
 from qgrad.nn.quantizers.observers import Observer
 from qgrad.nn.quantizers.quantizer import Quantizer
@@ -31,6 +32,7 @@ __all__ = [
     "QuantizedLayer",
     "Quantizer",
     "Rule",
+    "cached_weights",
     "calibrate",
     "compress_saved",
     "coverage",

@@ -14,15 +14,22 @@ from torch.optim import Optimizer
 
 from qgrad.common.tables import format_folded
 from qgrad.nn import coverage
+from qgrad.nn.conversion.products import products_of
 from qgrad.optim.muon import Muon
 from qgrad.optim.quantize import QuantizedOptimizer
 from qgrad.training.machine import ranks
+from qgrad.training.machine.autocast import DTYPES
 from qgrad.training.session import Precision
+from qgrad.training.settings import TrainerSettings
 
 
-def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision) -> str:
+def describe_sites(model: nn.Module, optimizer: Optimizer, precision: Precision, settings: TrainerSettings) -> str:
     """Tables of what the model and the optimizer quantize, and of the parameters that layers read in float."""
     report, loss = coverage(model), precision.loss
+    if report.products:  # the model is a stand-in, on the CPU
+        report = replace(
+            report, products=products_of(model, settings.pick_device(), DTYPES.get(settings.autocast or ""))
+        )
     tables = [str(replace(report, sites=[*report.sites, loss.site]) if loss is not None else report)]
     by_parameter: dict[str, dict[str, Any]] = defaultdict(dict)
     for site in optimizer.sites() if isinstance(optimizer, QuantizedOptimizer) else ():

@@ -25,6 +25,7 @@ from qgrad.export.integers import export_integers
 from qgrad.export.packed_files import save_packed
 from qgrad.nn import Policy, Quantizer, coverage, finish_folding, quantize_model, set_policy
 from qgrad.nn.conversion.folding import live_layers
+from qgrad.nn.conversion.products import products_of
 from qgrad.nn.conversion.signatures import signatures
 from qgrad.nn.quantizers.calibration import calibrate_sites, find_sites, observed
 from qgrad.nn.quantizers.families import families_of
@@ -32,10 +33,11 @@ from qgrad.tasks.batches import Inputs, call, first_batch
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.learner import Exchange, Phase
 from qgrad.training.machine import ranks
-from qgrad.training.machine.autocast import autocasting, warn_of_narrowing
+from qgrad.training.machine.autocast import DTYPES, autocasting, warn_of_narrowing
 from qgrad.training.machine.memory import memory_figures
 from qgrad.training.machine.randomness import aside
 from qgrad.training.records.base_weights import Base
+from qgrad.training.records.folder import record_products
 from qgrad.training.records.model_files import AVERAGE, FINAL, PACKED, ModelNote, kept_files, save_model, save_notes
 from qgrad.training.schedule import Key, Moment, Timetable, starts_of
 from qgrad.training.start import Start
@@ -114,6 +116,10 @@ class Session:
         if self._parts.start is not None and self._optimizer is None:  # training would have outdated them
             self._restored = self._parts.start.restore(self.model)
 
+    def _record_products(self) -> None:
+        products = products_of(self.model, autocast=DTYPES.get(self._trainer.settings.autocast or ""))
+        ranks.on_first(lambda: record_products([product._asdict() for product in products], self.folder))
+
     def calibrate(self, count: int | None = None) -> None:
         """Fix the range of each observer that got none from `method.checkpoint`, on up to `count` training batches."""
         if chosen := [quantizer for name, quantizer in observed(self.model).items() if name not in self._restored]:
@@ -155,6 +161,7 @@ class Session:
                 self._tell_unfired()
             self._make_change(when)
 
+        self._record_products()
         self._pack_frozen()
         self._optimizer = parts.make_optimizer(self.model, lr, not self._is_quantized)
         self._warn_of_narrowing()
@@ -229,6 +236,7 @@ class Session:
         finish_folding(self.model)
         self._pack_frozen()
         self.score()
+        self._record_products()  # as they have run, and under the schedule's last policy
         if (report := coverage(self.model)).inexact_sums:
             ranks.say(report.describe_inexact_sums())
         self._trainer.keep(read_together(memory_figures(self.model, self._optimizer)))

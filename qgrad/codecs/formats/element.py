@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,6 +78,8 @@ class KernelCodec(Codec):
 
     scale: Scale
     _elements: dict[torch.dtype, Element]
+    _plain_groupings: Mapping[int | None, Grouping | None] = {}
+    """For the axes that every matrix has, if its scales follow from the groups' own ranges. A call then builds none."""
 
     codes_signs = False
     """Whether its values are plus and minus a scale, which a chip takes for the integers 1 and -1."""
@@ -104,6 +106,11 @@ class KernelCodec(Codec):
         """What the scales are to follow from, if not from each group's own range."""
         return None
 
+    @property
+    def finds_own_range(self) -> bool:
+        """Whether `given_range` may give one."""
+        return self.scale is not None and not self._plain_groupings
+
     def scales_for(self, x: Tensor, axis: int | None = None) -> Tensor | None:
         """The scales that it gives `x`, if it has any. `with_range` takes them, to code other values under them."""
         grouping, given = self._scaling(x, axis)
@@ -119,6 +126,8 @@ class KernelCodec(Codec):
     def _scaling(self, x: Tensor, axis: int | None) -> tuple[Grouping | None, Tensor | None]:
         if self.scale is None:
             return None, None
+        if axis in self._plain_groupings and x.dim() > 1:
+            return self._plain_groupings[axis], None
         grouping = self.grouping_of(x.shape, axis)
         return grouping, self.given_range(x, grouping)
 
@@ -235,6 +244,9 @@ class ElementCodec(RoundingCodec, KernelCodec):
             object.__setattr__(self, "_searcher", self.rounding_to_nearest())
             elements = {dtype: replace(element, trials=()) for dtype, element in elements.items()}
         object.__setattr__(self, "_elements", elements)
+        if is_as_built(self) and self.scale_from in SCALE_SOURCES and self._searcher is None:
+            plain = {axis: self.grouping_of((1, 1), axis) for axis in (None, 0, 1, -1, -2)}
+            object.__setattr__(self, "_plain_groupings", plain)
 
     def _check_scale_rule(self) -> None:
         own, rule = registry.names("scale_rule"), self.scale_rule

@@ -171,7 +171,7 @@ def _rehearse(
         if packer is not None:
             packer.check(trial, precision.schedule)
         optimizer = make_optimizer(trial)
-        sites = describe_sites(trial, optimizer, precision) + remark
+        sites = describe_sites(trial, optimizer, precision, settings) + remark
         _check_overflows_show(trial, settings)
         for epoch, policy in precision.schedule.items():
             with within(f"policy.schedule.{epoch}"):

@@ -9,6 +9,7 @@ from qgrad.config.resolve import check_keys
 from qgrad.errors import SettingError, within
 from qgrad.nn import Policy, Rule
 from qgrad.nn.calls.attention import TENSORS
+from qgrad.nn.products.card_sums import CardSums
 from qgrad.nn.products.recipes import OPERANDS, Matmuls, as_matmuls
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES
 from qgrad.nn.rules.policy import ROLES
@@ -145,15 +146,22 @@ def _build_rule(setting: str, node: Config, slots: Slots) -> Rule:
             name: slots.quantizer(f"{setting}.attention.{name}", value, name) for name, value in attention.items()
         }
     if isinstance(sums := node.get("accumulate"), Mapping) and sums.keys() & OPERANDS.keys():
-        fields["accumulate"] = {name: slots.codec(f"{setting}.accumulate.{name}", own) for name, own in sums.items()}
+        fields["accumulate"] = {name: _sums(f"{setting}.accumulate.{name}", own, slots) for name, own in sums.items()}
     elif "accumulate" in node:
-        fields["accumulate"] = slots.codec(f"{setting}.accumulate", node["accumulate"])
+        fields["accumulate"] = _sums(f"{setting}.accumulate", node["accumulate"], slots)
     if node.get("matmuls") is not None:
         fields["matmuls"] = _build_matmuls(f"{setting}.matmuls", node["matmuls"], slots)
     if node.get("match") is not None:
         fields["match"] = patterns_of(f"{setting}.match", node["match"])
     with within(setting):
         return Rule(**fields)
+
+
+def _sums(setting: str, value: Any, slots: Slots) -> Any:
+    """A card's name, or the codec in that slot."""
+    with within(setting):
+        card = CardSums.named(value)
+    return slots.codec(setting, value) if card is None else str(card)
 
 
 def _build_matmuls(setting: str, node: Any, slots: Slots) -> Matmuls:

@@ -104,6 +104,9 @@ def _take_off_matmuls(model: nn.Module, obstacles: Obstacles) -> dict[str, Narro
         if matmuls not in owners or matmuls.codes_forward_operands:
             reason = "a recipe codes its operands, or it is a call of ops. Use a layer with the roles weight and input."
             obstacles.setdefault(reason, []).append(f"{matmuls.path or '(model)'} matmuls")
+        if (card := matmuls.card_of("output")) is not None:
+            reason = f"its sums are those of the {card.name}, not integers. Drop accumulate, or give it fixed point."
+            obstacles.setdefault(reason, []).append(f"{matmuls.path or '(model)'} accumulate")
         if matmuls in owners:
             del owners[matmuls].quantizers[MATMULS]
         if (accumulator := matmuls.accumulator_of("output")) is not None:

@@ -146,9 +146,13 @@ class Survey:
         self.obstacles[reason] = list(dict.fromkeys([*self.obstacles.get(reason, []), address]))
 
     def _check_matmuls(self, matmuls: LayerMatmuls) -> None:
+        address = f"{matmuls.path or '(model)'} accumulate"
         if (narrow := matmuls.accumulator_of("output")) is not None:
-            reason = f"ONNX's sums are in float32, not {narrow.codec}. Drop accumulate, or use --format npz."
-            self._refuse(f"{matmuls.path or '(model)'} accumulate", reason)
+            self._refuse(
+                address, f"ONNX's sums are in float32, not {narrow.codec}. Drop accumulate, or use --format npz."
+            )
+        if (card := matmuls.card_of("output")) is not None:
+            self._refuse(address, f"ONNX's sums are in float32, not those of the {card.name}. Drop accumulate.")
         for site in quantizers_of(matmuls):
             if site.role.endswith(("output.input", "output.weight")):
                 self._trace(site)

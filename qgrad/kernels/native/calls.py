@@ -31,7 +31,9 @@ from qgrad.kernels.portable.elements.values import by_blocks, read_scale_table
 from qgrad.kernels.portable.hadamard import padded
 from qgrad.kernels.portable.matmul import narrowed
 from qgrad.kernels.portable.statistics import SUM_SPAN
+from qgrad.kernels.products.cards import TensorCore, least_exponent
 
+_WIDEST_VECTOR = 16  # as in csrc/interface.h
 groups_in = functools.lru_cache(maxsize=1024)(layout.groups_in)  # it takes longer than a small tensor's kernel
 
 
@@ -169,6 +171,12 @@ def decode(
     return values
 
 
+def mark_invalid(x: Tensor, invalid: Tensor) -> None:
+    """Fill `x` with NaN if the flag is set."""
+    if invalid:
+        x.fill_(math.nan)
+
+
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """The low `bits` of each code, back to back."""
     codes, data = codes.to(torch.int32).contiguous(), empty((codes.numel() * bits + 7) // 8, torch.uint8)
@@ -208,3 +216,23 @@ def matmul(a: Tensor, b: Tensor, element: Element, held: Element, chunk: int | N
     sizes, buffers = (*a.shape, b.shape[2], chunk or 0), addresses(a, b, target)
     _native.matmul(*work(target.numel(), key), element.record, *sizes, element.low, element.high, *buffers)
     return narrowed(target, held, dtype)
+
+
+def card_matmul(
+    a: Tensor, b: Tensor, core: TensorCore, addend: Tensor | None, a_scales: Tensor | None, b_scales: Tensor | None
+) -> Tensor:
+    """The product of (batches, rows, depth) and (batches, depth, columns), as that tensor core adds."""
+    (batches, rows, depth), columns = a.shape, b.shape[2]
+    target = empty((batches, rows, columns), float32)
+    target.zero_() if addend is None else target.copy_(addend.detach())
+    scales = [] if a_scales is None or b_scales is None else [plain(a_scales), plain(b_scales)]
+    job = batches, rows, depth, columns, *core, -least_exponent(a.dtype), -least_exponent(b.dtype), bool(scales)
+    tensors = (
+        *scales,
+        plain(a),
+        plain(b),
+        empty(2 * batches * depth * (rows + columns + _WIDEST_VECTOR), float32),
+        target,
+    )
+    _native.card_matmul(*work(target.numel()), *job, *addresses(*tensors))
+    return target

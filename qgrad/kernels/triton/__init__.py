@@ -6,8 +6,8 @@ Each module here holds some operations with their kernels, and `device/` the fun
 import torch
 
 from qgrad.kernels.triton.codes import fingerprint, pack_codes, unpack_codes
+from qgrad.kernels.triton.decoding import decode, mark_invalid
 from qgrad.kernels.triton.elements import (
-    decode,
     encode,
     find_clipped,
     find_scales,
@@ -16,7 +16,10 @@ from qgrad.kernels.triton.elements import (
     round_values,
 )
 from qgrad.kernels.triton.hadamard import hadamard
-from qgrad.kernels.triton.matmul import matmul
+from qgrad.kernels.triton.products.accumulating import matmul
+from qgrad.kernels.triton.products.carrying import carry
+from qgrad.kernels.triton.products.histories import advance_histories
+from qgrad.kernels.triton.products.tensor_cores import card_matmul, scale_sums, tensor_core_matmul
 from qgrad.kernels.triton.runtime import INTERPRETED
 from qgrad.kernels.triton.s2fp8 import s2fp8_decode, s2fp8_encode, s2fp8_round
 from qgrad.kernels.triton.smaq import smaq_clipped, smaq_counts, smaq_decode, smaq_encode, smaq_round
@@ -24,6 +27,9 @@ from qgrad.kernels.triton.statistics import mean_magnitudes, tally
 from qgrad.kernels.triton.steps import fused_step
 
 __all__ = [
+    "advance_histories",
+    "card_matmul",
+    "carry",
     "decode",
     "encode",
     "find_clipped",
@@ -31,6 +37,7 @@ __all__ = [
     "fingerprint",
     "fused_step",
     "hadamard",
+    "mark_invalid",
     "matmul",
     "mean_magnitudes",
     "overwrite",
@@ -40,12 +47,14 @@ __all__ = [
     "s2fp8_decode",
     "s2fp8_encode",
     "s2fp8_round",
+    "scale_sums",
     "smaq_clipped",
     "smaq_counts",
     "smaq_decode",
     "smaq_encode",
     "smaq_round",
     "tally",
+    "tensor_core_matmul",
     "unpack_codes",
 ]
 

@@ -1,7 +1,6 @@
 """Element codecs: one pass, after one for the ranges if a tile cannot hold a group or there is a tensor scale."""
 
-import math
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
@@ -9,16 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgrad.kernels.formats import Element
+from qgrad.kernels.formats import Element, parse_format
 from qgrad.kernels.layout import SCALE_ROWS, Grouping
 from qgrad.kernels.portable.elements.scales import scales_for, tensor_scale_for
+from qgrad.kernels.triton import runtime
+from qgrad.kernels.triton.decoding import section_starts
 from qgrad.kernels.triton.device import formats, memory, packing, scales
-from qgrad.kernels.triton.device.numbers import floats, integer, number
+from qgrad.kernels.triton.device.numbers import integer, number
 from qgrad.kernels.triton.device.random import read_key, thresholds
 from qgrad.kernels.triton.records import record_of
-from qgrad.kernels.triton.runtime import aligned, key_arguments, launch, readable, word_padded, zeros
+from qgrad.kernels.triton.runtime import Launch, kept_launch, key_arguments, readable, word_padded, zeros
 from qgrad.kernels.triton.scaling import corrected_codes, find_ranges, searched_ranges
 from qgrad.kernels.triton.tiling import ABSENT, Plan, plan
+
+_WHOLE_TENSOR = Grouping("tensor")
 
 
 @triton.jit(
@@ -111,40 +114,6 @@ def encode_kernel(
         packing.scatter_codes(data, codes_at, codes, index, bits, inside)
 
 
-@triton.jit(do_not_specialize=["zero_points_at", "codes_at"], do_not_specialize_on_alignment=["data"])
-def decode_kernel(
-    data: tl.tensor,
-    target: tl.tensor,
-    zero_points_at: tl.int64,
-    codes_at: tl.int64,
-    record: tl.tensor,
-    walk: tl.tuple,
-    TILE: tl.constexpr,
-    FORM: tl.constexpr,
-) -> None:
-    """The target is contiguous, so a value's place is its index."""
-    at = memory.coordinates(walk, TILE)
-    inside, index, bits = (
-        memory.inside(at, walk, TILE.vector),
-        memory.place(at, walk.source, TILE.vector),
-        integer(record, "bits"),
-    )
-    group, exists = memory.place(at, walk.group, 1), memory.within_sizes(at, walk, 1, True)
-    down = number(record, "step")  # of no use without a scale, as `zero` is unless affine
-    zero = down
-    if FORM.rule == "absmax" or FORM.rule == "affine":
-        down = floats(tl.load(data.to(tl.pointer_type(tl.int32)) + group, exists, 0))
-    elif FORM.rule == "two_level":
-        tensor_scale = tl.load(data.to(tl.pointer_type(tl.float32)))
-        down = scales.down_of(tl.load(data + 4 + group, exists, 0).to(tl.int32), tensor_scale, FORM.rule)
-    elif FORM.rule != "none":
-        down = scales.down_of(tl.load(data + group, exists, 0).to(tl.int32), down, FORM.rule)
-    if FORM.rule == "affine":
-        zero = packing.load_codes(data + zero_points_at, group, bits, exists).to(tl.float32)
-    y = formats.values_of(packing.load_codes(data + codes_at, index, bits, inside), zero, record, FORM)
-    memory.store_floats(target + index, scales.scaled_back(y, down, record, FORM), inside)
-
-
 def _ranges(x: Tensor, element: Element, grouping: Grouping, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The two rows that the scales follow from, and the largest magnitude for a two-level scale."""
     has_top = element.scale_rule == "two_level"
@@ -159,40 +128,58 @@ def _ranges(x: Tensor, element: Element, grouping: Grouping, given: Tensor | Non
     return ranges, top if has_top else None
 
 
+@functools.lru_cache(maxsize=4096)
+def _decide(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    itemsize: int,
+    text: str,
+    grouping: Grouping | None,
+    is_given: bool,
+    packs: bool,
+    device: torch.device,
+) -> tuple[Launch, Plan, Tensor]:
+    """The launch, the plan and the record for all tensors of one layout, in the format with this `text`."""
+    element: Any = parse_format(text)
+    numbered, finds_ranges = element.rounding == "stochastic", not is_given and not element.refines_scales
+    planned = plan(shape, strides, itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=finds_ranges)
+    form, record = record_of(text, device)
+    return kept_launch(planned.programs, planned.walk, planned.tile, form), planned, record
+
+
 def _prepare(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None, packs: bool = False
-) -> tuple[Plan, tuple[Any, ...]]:
-    """The plan, and a kernel's arguments from `record` on. It runs the passes for the scales, if any are needed."""
-    numbered, finds_ranges = element.rounding == "stochastic", given is None and not element.refines_scales
-    launched = plan(
-        x.shape, x.stride(), x.itemsize, grouping, numbered=numbered, packs=packs, finds_ranges=finds_ranges
-    )
+) -> tuple[Launch, Plan, tuple[Any, ...]]:
+    """The launch, its plan, and its arguments from `record` to `key_at`. It runs any passes for the scales."""
+    layout = x.shape, x.stride(), x.itemsize
+    decided, planned, record = _decide(*layout, element.text, grouping, given is not None, packs, x.device)
     ranges, stored, second_row, top = None, None, 0, None
-    if given is not None and len(given) == SCALE_ROWS:
+    if given is not None and given.shape[0] == SCALE_ROWS:
         stored, second_row = given.detach().float().contiguous(), given.shape[1]
-    elif grouping is not None and not launched.tile.holds_groups:
+    elif grouping is not None and not planned.tile.holds_groups:
         ranges, top = _ranges(x, element, grouping, given)
         second_row = ranges.stride(0)
         if element.scale_rounding == "eden":
             stored = corrected_codes(x, element, key, grouping, ranges, top)
     elif element.scale_rule == "two_level":
-        top = find_ranges(x, Grouping("tensor"), None)[0][1]
-    form, record = record_of(element.text, x.device)
-    scaling = ranges, stored, second_row, top
-    return launched, (record, *scaling, *key_arguments(key, x), launched.walk, launched.tile, form)
+        top = find_ranges(x, _WHOLE_TENSOR, None)[0][1]
+    keys = (key, None) if type(key) is int and 0 <= key < 2**63 else key_arguments(key, x)
+    return decided, planned, (record, ranges, stored, second_row, top, *keys)
 
 
 def _round(x: Tensor, target: Tensor | None, clipped: Tensor | None, *coding: Any) -> None:
     x = readable(x)
-    launched, arguments = _prepare(x, *coding)
-    launch(round_kernel, launched.programs, x, target, clipped, *arguments)
+    decided, _, arguments = _prepare(x, *coding)
+    runtime.run_kernel(round_kernel, decided, x, target, clipped, *arguments)
 
 
 def round_values(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> Tensor:
     """The round trip."""
-    _round(x, y := torch.empty_like(x), None, element, key, grouping, given)
+    x = readable(x) if x.is_neg() else x
+    decided, _, arguments = _prepare(x, element, key, grouping, given)
+    runtime.run_kernel(round_kernel, decided, x, y := torch.empty_like(x), None, *arguments)
     return y
 
 
@@ -228,37 +215,15 @@ def find_scales(x: Tensor, element: Element, grouping: Grouping, given: Tensor |
     return scales_for(ranges, tensor_scale_for(ranges if top is None else top, element), element).table()
 
 
-def _sections(element: Element, count: int, groups: int) -> tuple[int, int, int]:
-    """Where the zero points and the codes start, and where those end."""
-    tensor_scale, stored, zero_points, codes = element.section_bytes(count, groups)
-    return (start := tensor_scale + stored), start + zero_points, start + zero_points + codes
-
-
 def encode(
     x: Tensor, element: Element, key: int | Tensor, grouping: Grouping | None, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The packed bytes, and whether some value had no code."""
     x = readable(x)
-    launched, arguments = _prepare(x, element, key, grouping, given, packs=True)
-    zero_points_at, codes_at, end = sections = _sections(element, x.numel(), launched.groups)
+    decided, planned, arguments = _prepare(x, element, key, grouping, given, packs=True)
+    zero_points_at, codes_at, end = sections = section_starts(element, x.numel(), planned.groups)
     (padded, data), lost = word_padded(end, x), zeros(1, torch.bool, x.device)
-    if (scattered_to := codes_at if launched.tile.octets else end) > zero_points_at:
+    if (scattered_to := codes_at if planned.tile.octets else end) > zero_points_at:
         padded[zero_points_at:scattered_to].zero_()
-    launch(encode_kernel, launched.programs, x, padded, lost, *sections, *arguments)
+    runtime.run_kernel(encode_kernel, decided, x, padded, lost, *sections, *arguments)
     return data, lost[0]
-
-
-def decode(
-    data: Tensor,
-    element: Element,
-    grouping: Grouping | None,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    out: Tensor | None,
-) -> Tensor:
-    """The values of packed bytes."""
-    programs, walk, tile, groups = plan(tuple(shape), None, dtype.itemsize, grouping)
-    (form, record), y = record_of(element.text, data.device), data.new_empty(shape, dtype=dtype)
-    starts = _sections(element, math.prod(shape), groups)[:2]
-    launch(decode_kernel, programs, aligned(data), y, *starts, record, walk, tile, form)
-    return y

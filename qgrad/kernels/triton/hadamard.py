@@ -1,4 +1,4 @@
-"""The random Hadamard transform, in registers."""
+"""The random Hadamard transform of a whole tensor."""
 
 import functools
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from qgrad.kernels.layout import Grouping
 from qgrad.kernels.triton import tiling
 from qgrad.kernels.triton.device import memory
-from qgrad.kernels.triton.device.random import random_words, read_key
+from qgrad.kernels.triton.device.butterflies import transformed
+from qgrad.kernels.triton.device.random import read_key
 from qgrad.kernels.triton.runtime import key_arguments, launch, readable
 
 
@@ -32,13 +33,8 @@ def hadamard_kernel(
     x = memory.load_floats(
         source + memory.place(at, walk.source, TILE.vector), memory.within_edges(padded, at, walk, TILE.vector)
     )
-    is_negative = random_words(read_key(key, key_at), at[2 - AXIS]) >> 31 != 0
-    x = x * tl.where(is_negative, -GAIN, GAIN)
     FASTER: tl.constexpr = 1 if AXIS == 2 else TILE.shape[2] if AXIS == 1 else TILE.shape[2] * TILE.shape[1]
-    for stage in tl.static_range(STAGES):
-        pairs = tl.reshape(x, (x.numel // (FASTER << (stage + 1)), 2, FASTER << stage))
-        a, b = tl.split(tl.permute(pairs, (0, 2, 1)))
-        x = tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 2, 1)), x.shape)
+    x = transformed(x, read_key(key, key_at), at[2 - AXIS], FASTER, STAGES, GAIN)
     tl.store(target + memory.target_place(at, walk, TILE.vector), x, padded)
 
 

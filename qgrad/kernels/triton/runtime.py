@@ -3,15 +3,15 @@
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
+from qgrad.common import capture, torch_private
 from qgrad.kernels.interface import KernelFailure
-from qgrad.kernels.random import as_int64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,22 +33,60 @@ def exact_options(is_amd: bool) -> dict[str, bool]:
 _OPTIONS = exact_options(torch.version.hip is not None)
 
 
-def run_kernel(kernel: Any, programs: int, arguments: tuple[Any, ...], warps: int) -> None:
-    """Hand a launch to Triton. The first argument is a tensor on the device that is to run it."""
-    if INTERPRETED:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            kernel[(programs,)](*arguments)
-        return
-    with torch.cuda.device(arguments[0].device):
-        kernel[(programs,)](*arguments, num_warps=warps, **_OPTIONS)
+class Launch(NamedTuple):
+    """What has been decided about a launch before its tensors are known.
+
+    Attributes:
+        fixed: The kernel's last arguments, such as sizes and constants.
+        compiled: The compiled kernels that it has met, if it is kept for further calls. They spare those calls Triton's
+            own look at each argument. The kernel must then not be specialised on any number among its first arguments.
+    """
+
+    programs: int
+    fixed: tuple[Any, ...] = ()
+    warps: int = 4
+    compiled: dict[tuple[Any, ...], tuple[Any, ...]] | None = None
+
+
+def kept_launch(programs: int, *fixed: Any, warps: int = 4) -> Launch:
+    """A launch that its caller keeps, for all tensors of one layout."""
+    return Launch(programs, fixed, warps, {})
+
+
+def run_kernel(kernel: Any, decided: Launch, *first: Any) -> None:
+    """Launch `kernel`, whose `first` arguments begin with a tensor on the device that is to run it."""
+    programs, fixed, warps, compiled = decided
+    try:
+        if INTERPRETED:
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                kernel[(programs,)](*first, *fixed)
+            return
+        device, variant = first[0].get_device(), [id(kernel)]
+        for argument in first if compiled is not None else ():
+            if isinstance(argument, Tensor):
+                variant += argument.dtype, argument.data_ptr() % _ALIGNMENT == 0  # type: ignore[arg-type]
+            elif type(argument) is tuple:
+                for each in argument:
+                    variant += each.dtype, each.data_ptr() % _ALIGNMENT == 0
+            else:
+                variant.append(argument is None)
+        known = None if compiled is None else compiled.get((device, *variant))
+        if known is not None and device == torch_private.current_gpu():
+            run, function, metadata, _ = known
+            stream = torch_private.current_raw_stream(device)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *first, *fixed)  # without any hooks
+            return
+        with torch.cuda.device(device):
+            binary = kernel[(programs,)](*first, *fixed, num_warps=warps, **_OPTIONS)
+        if compiled is not None:
+            compiled[device, *variant] = binary.run, binary.function, binary.packed_metadata, binary
+    except Exception as error:  # compilers and drivers fail in many ways
+        raise KernelFailure(f"it did not compile or launch ({' '.join(str(error).split())[-200:]})") from error
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4) -> None:
-    """Run `programs` programs of a kernel, which is compiled first if it must be."""
-    try:
-        run_kernel(kernel, programs, arguments, warps)
-    except Exception as error:  # compilers and drivers fail in many ways
-        raise KernelFailure(f"it did not compile or launch ({' '.join(str(error).split())[-200:]})") from error
+    """Run `programs` programs of a kernel that is too rare or too long for the host's time to matter."""
+    run_kernel(kernel, Launch(programs, (), warps), *arguments)
 
 
 def readable(x: Tensor) -> Tensor:
@@ -57,17 +95,16 @@ def readable(x: Tensor) -> Tensor:
 
 
 def aligned(data: Tensor) -> Tensor:
-    """Bytes whose first few can be read as float32s."""
-    return (
-        data if data.is_contiguous() and data.data_ptr() % 4 == 0 else data.clone(memory_format=torch.contiguous_format)
-    )
+    """Bytes that can be read as 32-bit words."""
+    is_fit = data.is_contiguous() and data.data_ptr() % 4 == 0
+    return data if is_fit else data.clone(memory_format=torch.contiguous_format)
 
 
 def key_arguments(key: int | Tensor, like: Tensor) -> tuple[int, Tensor | None]:
-    """A key as a number or, where reading that would wait for a device, as memory."""
+    """A key as a signed 64-bit number or, where reading that would wait for a device, as memory."""
     if isinstance(key, Tensor) and key.device.type == like.device.type:
         return 0, key.to(like.device)
-    return as_int64(int(key)), None
+    return (int(key) + 2**63) % 2**64 - 2**63, None
 
 
 def word_padded(nbytes: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,7 +115,8 @@ def word_padded(nbytes: int, like: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Pools(threading.local):
     def __init__(self) -> None:
-        self.unused: dict[tuple[torch.device, int], Tensor] = {}
+        self.unused: dict[tuple[torch.device, int, torch.dtype], tuple[Tensor, int]] = {}
+        """For each stream and dtype, zeros and the index from which none have been handed out."""
 
 
 _pools = _Pools()
@@ -86,14 +124,14 @@ _pools = _Pools()
 
 def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.zeros` without a launch for each: small ones are cut from a larger piece, and never handed out again."""
-    nbytes, is_gpu = count * dtype.itemsize, device.type == "cuda"
+    length, step = _POOL_BYTES // dtype.itemsize, _ALIGNMENT // dtype.itemsize
     # A CUDA graph must hold the zeroing too, or a replay would find the last one's results.
-    if nbytes > _POOL_BYTES // 2 or (is_gpu and torch.cuda.is_current_stream_capturing()):
+    if count > length // 2 or capture.is_capturing(device):
         return torch.zeros(count, dtype=dtype, device=device)
-    place = device, torch.cuda.current_stream(device).cuda_stream if is_gpu else 0
-    unused = _pools.unused.get(place)
-    if unused is None or len(unused) < nbytes:
+    place = device, torch_private.current_raw_stream(device.index) if device.type == "cuda" else 0, dtype
+    pool, start = _pools.unused.get(place, (None, length))
+    if pool is None or start + count > length:
         with torch.inference_mode(False):
-            unused = torch.zeros(_POOL_BYTES, dtype=torch.uint8, device=device)
-    _pools.unused[place] = unused[-(-nbytes // _ALIGNMENT) * _ALIGNMENT :]
-    return unused[:nbytes].view(dtype)
+            pool, start = torch.zeros(length, dtype=dtype, device=device), 0
+    _pools.unused[place] = pool, start + -(-count // step) * step
+    return pool[start : start + count]

@@ -13,11 +13,12 @@ from qgrad.kernels.formats import EDEN_RUN, Element
 from qgrad.kernels.layout import Grouping, groups_in
 from qgrad.kernels.portable.elements.refining import best_ranges
 from qgrad.kernels.portable.statistics import SUM_SPAN, ordered_sum
+from qgrad.kernels.triton import runtime
 from qgrad.kernels.triton.device import formats, memory, scales
 from qgrad.kernels.triton.device.numbers import at_least, at_most, clamp, floats, fold, is_finite, words
 from qgrad.kernels.triton.device.random import read_key, thresholds
 from qgrad.kernels.triton.records import record_of
-from qgrad.kernels.triton.runtime import device_function, key_arguments, launch, zeros
+from qgrad.kernels.triton.runtime import Launch, device_function, kept_launch, key_arguments, launch, zeros
 from qgrad.kernels.triton.statistics import ordered_walk
 from qgrad.kernels.triton.tiling import plan, power_of_two_from
 
@@ -164,13 +165,22 @@ def correction_kernel(
     tl.store(codes + group, scales.nearest_e4m3(tl.where(is_up, whole + 1.0, whole) * step)[1].to(tl.uint8), exists)
 
 
-def find_ranges(x: Tensor, grouping: Grouping, rule: str | None) -> tuple[Tensor, Tensor]:
-    """Two rows of ranges, and under a two-level rule the largest of all. Only an affine rule fills the first."""
-    programs, walk, tile, groups = plan(x.shape, x.stride(), x.itemsize, grouping)
-    ranges = zeros(2 * groups + 1, torch.float32, x.device)
+@functools.lru_cache(maxsize=4096)
+def _range_pass(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, grouping: Grouping, rule: str | None
+) -> tuple[Launch, int]:
+    """The launch, and how many groups there are."""
+    programs, walk, tile, groups = plan(shape, strides, itemsize, grouping)
     rule = rule if rule in ("affine", "two_level") else "absmax"
-    launch(range_kernel, programs, x, ranges, groups, walk, tile, rule, warps=2)
-    return ranges[:-1].view(2, groups), ranges[-1]
+    return kept_launch(programs, groups, walk, tile, rule, warps=2), groups
+
+
+def find_ranges(x: Tensor, grouping: Grouping, rule: str | None) -> tuple[Tensor, Tensor | None]:
+    """Two rows of ranges, and under a two-level rule the largest of all. Only an affine rule fills the first."""
+    decided, groups = _range_pass(x.shape, x.stride(), x.itemsize, grouping, rule)
+    ranges = zeros(2 * groups + 1, torch.float32, x.device)
+    runtime.run_kernel(range_kernel, decided, x, ranges)
+    return ranges.as_strided((2, groups), (groups, 1)), ranges[-1] if rule == "two_level" else None
 
 
 def _by_spans(x: Tensor, element: Element, grouping: Grouping) -> tuple[int, int, tuple[Any, ...]]:

@@ -30,12 +30,14 @@ class Sums(NamedTuple):
     Attributes:
         purpose: magnitudes, smaq, smaq_range, s2fp8 or tally.
         rows, halvings: A program takes so many rows, and 2^halvings values of each.
+        folds: A row takes several programs. Triton 3.6 cannot compile their loop where it knows that it never runs.
     """
 
     purpose: str
     sampled: bool
     rows: int
     halvings: int
+    folds: bool
     wide: bool
 
 
@@ -131,7 +133,7 @@ def sums_kernel(
     totals = _span_totals(x, tl.reshape(inside, x.shape), y, mask, SUMS)
 
     is_last = spans > 0
-    if SPAN == 1024:
+    if SUMS.folds:
         # Each level's partials and arrivals follow the last one's. `level` counts a row's partials so far.
         own_row, level, first_spans = program // spans, 0 * program, spans
         while is_last & (spans > 1):
@@ -182,7 +184,9 @@ def _sums(
         levels.append(-(-levels[-1] // SUM_SPAN))
     partials = x.new_empty(max(_MOST_TOTALS * rows * sum(levels[:-1]), 1), dtype=torch.float64)
     arrivals = zeros(max(rows * sum(levels[1:]), 1), torch.int32, x.device)
-    sums = Sums(tl.constexpr(purpose), sample is not None, SUM_SPAN // span, span.bit_length() - 1, wide)
+    sums = Sums(
+        tl.constexpr(purpose), sample is not None, SUM_SPAN // span, span.bit_length() - 1, len(levels) > 1, wide
+    )
     programs, sizes = -(-rows // sums.rows) * levels[0], (rows, length, x.numel(), factor)
     launch(
         sums_kernel,

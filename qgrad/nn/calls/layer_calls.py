@@ -25,6 +25,7 @@ from qgrad.nn.calls.operations import (
     is_among,
     known_name,
 )
+from qgrad.nn.products.float32 import in_float32
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.straight_through import Axes
 from qgrad.nn.quantizers.watchers import CallWatcher, rerouted, watchers
@@ -131,7 +132,8 @@ class Scope(CallWatcher):
         name = "" if self.depth else known_name(function)
         if name in ATTENTION and "attention" in rules:
             own = attention.scaled_dot_product if name == ATTENTION[0] else attention.multi_head
-            return rerouted(own, self._coders(self._count("attention")), *args, **kwargs)
+            query = args[0] if args else kwargs["query"]
+            return _multiplied(query, own, self._coders(self._count("attention")), *args, **kwargs)
         if name in CASTS and args and isinstance(args[0], Tensor) and is_a_parameter(args[0], self.stand_ins):
             result = function(*args, **kwargs)
             self.stand_ins += [result] if isinstance(result, Tensor) else []
@@ -144,7 +146,7 @@ class Scope(CallWatcher):
         is_attended = is_written_out and self._follow_attention(call)
         if operation in rules and call.operands:
             return self._code_call(call, self._count(call.operation))
-        return rerouted(call.run) if is_attended else call.run()
+        return _multiplied(call.operands[0].tensor, call.run) if is_attended else call.run()
 
     def _count(self, operation: str) -> str:
         """The name of the call that begins, such as add0."""
@@ -236,7 +238,7 @@ class Scope(CallWatcher):
             call.replace(call.operands[0], call.operands[0].tensor.clone())
         template = self.calls.templates.get(f"{operation}.matmuls")
         if template is None:
-            result = rerouted(call.run)
+            result = _multiplied(call.operands[0].tensor, call.run) if operation in PRODUCTS else rerouted(call.run)
         else:
             self._note_fired(operation)
             matmuls = self.calls.site(f"{name}.matmuls", template, call.operands[0].tensor.device)
@@ -260,6 +262,13 @@ class Scope(CallWatcher):
         for operand in call.operands:
             if operand.is_bias:
                 call.replace(operand, self._code(name, operation, "bias", operand.tensor, (0, 0)))
+
+
+def _multiplied(operand: Tensor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, whose products have coded operands, in the place of the model's call and without TF32."""
+    if operand.dtype is not torch.float32:
+        return rerouted(function, *args, **kwargs)
+    return rerouted(in_float32, ("matmul", "conv"), operand.device, function, *args, **kwargs)
 
 
 def _multiply(call: Call, matmuls: Any, has_weight: bool) -> Tensor:

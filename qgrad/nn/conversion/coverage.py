@@ -8,6 +8,7 @@ from torch import nn
 from qgrad.common.tables import format_folded
 from qgrad.metrics.site import Site
 from qgrad.nn.conversion.convert import first_pass_of
+from qgrad.nn.conversion.products import Product, products_of
 from qgrad.nn.conversion.survey import FloatOperation
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.packed_parameters import listed
@@ -33,6 +34,7 @@ class Coverage:
         idle_rules: The rules with `ops` or `attention` that met no such call, each with the operation.
         awaits_a_pass: Whether a first pass may add sites.
         inexact_sums: By layer, the bits that its fixed-point sums may need, where their dtype has fewer.
+        products: The matmuls of recipes and accumulators, each with its `path`, `name` and `carrier`.
     """
 
     sites: list[Site]
@@ -43,12 +45,15 @@ class Coverage:
     idle_rules: list[tuple[str, str]] | None = None
     awaits_a_pass: bool = False
     inexact_sums: dict[str, int] | None = None
+    products: list[Product] = field(default_factory=list)
 
     def __str__(self) -> str:
         rows = [(site.path or "(model)", _role(site), site.forward, site.backward) for site in self.sites]
-        if not (rows or self.awaits_a_pass or self.idle_rules):
+        if not (rows or self.products or self.awaits_a_pass or self.idle_rules):
             return "The model stays in float."
         parts = [format_folded(("layer", "role", "forward", "backward"), rows)] if rows else []
+        if self.products:
+            parts.append(self.describe_products())
         if self.float_parameters:
             parts.append(format_folded(("read in float", "values"), self.float_parameters.items()))
         if self.float_operations is not None and (left := self._left_in_float()):
@@ -62,6 +67,12 @@ class Coverage:
         if self.inexact_sums:
             parts.append(self.describe_inexact_sums())
         return "\n\n".join(parts)
+
+    def describe_products(self) -> str:
+        """The table of the matmuls' carriers."""
+        width = 3 + any(product.sums for product in self.products)
+        rows = [(product.path or "(model)", *product[1:width]) for product in self.products]
+        return format_folded(("layer", "product", "carrier", "sums")[:width], rows)
 
     def describe_inexact_sums(self) -> str:
         """Which layers may differ from integer arithmetic, and the way out."""
@@ -100,11 +111,15 @@ def coverage(model: nn.Module) -> Coverage:
     quantizers, first = quantizers_of(model), first_pass_of(model)
     unfired = [q.site for q in quantizers if not q.fired] if any(q.fired for q in quantizers) else None
     buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
-    statistics = {name: x.numel() for name, x in buffers}
+    statistics, products = {name: x.numel() for name, x in buffers}, products_of(model)
     if first is None or first.operations is None:
-        return Coverage(sites(model), left, unfired, None, statistics, None, bool(families_of(model)))
+        return Coverage(
+            sites(model), left, unfired, None, statistics, None, bool(families_of(model)), products=products
+        )
     found = first.operations, statistics, first.idle_rules(model)
-    return Coverage(sites(model), left | first.parameters, unfired, *found, inexact_sums=dict(first.inexact_sums))
+    return Coverage(
+        sites(model), left | first.parameters, unfired, *found, inexact_sums=dict(first.inexact_sums), products=products
+    )
 
 
 def _float_parameters(module: Any) -> dict[str, int]:

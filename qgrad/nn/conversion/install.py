@@ -17,13 +17,12 @@ from qgrad.nn.layers.attention import keep_children_running
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.packed_parameters import packed_in
 from qgrad.nn.layers.stock import quantized_class
-from qgrad.nn.layers.tf32 import exposure_of
 from qgrad.nn.quantizers.families import PerCall
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.rules.plan import Plan
 from qgrad.nn.rules.selection import Layer, layers_of
 
-_LAYER_STATE = ("quantizers", "is_nested", "tf32_exposure", "_counter", "_call", "_has_packed")
+_LAYER_STATE = ("quantizers", "is_nested", "_counter", "_call", "_has_packed")
 
 
 def attach(model: nn.Module, plan: Plan, changes: Changes) -> None:
@@ -76,7 +75,6 @@ def _swap_class(module: Any, quantizers: dict[str, Any], device: torch.device | 
     device = next((parameter.device for parameter in module.parameters()), device)
     _change_class(module, quantized_class)
     vars(module).update(quantizers=nn.ModuleDict(quantizers).train(module.training).to(device), is_nested=is_nested)
-    module.tf32_exposure = exposure_of(module, quantizers)
     already_coded.enrol(module)
     if packed_in(module):
         module._has_packed = True

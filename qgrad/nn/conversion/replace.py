@@ -1,6 +1,7 @@
 """Changes to a model's structure, made so that they can be taken back."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,10 +27,15 @@ class Changes:
         setattr(module, name, value)
 
     def swap(self, model: nn.Module, layer: Layer, new: nn.Module) -> None:
-        """Put `new` wherever `layer` is."""
+        """Put `new` wherever `layer` is, and on its device."""
         if "" in layer.paths:
             raise SettingError("The model itself cannot be replaced in place. Wrap it in an nn.Sequential.")
         new.train(layer.module.training)
+        tensors = itertools.chain(
+            layer.module.parameters(), layer.module.buffers(), model.parameters(), model.buffers()
+        )
+        if (like := next(tensors, None)) is not None and not like.is_cpu:  # a constructor builds on the CPU
+            new._apply(lambda x: x.to(like.device) if x.is_cpu else x)
         for path in layer.paths:
             parent, _, name = path.rpartition(".")
             self.set(model.get_submodule(parent), name, new)

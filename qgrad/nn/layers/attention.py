@@ -63,6 +63,7 @@ class Attention(QuantizedLayer):
     inputs = ("query", "key", "value")
     underlay = _CallsOutProj
     takes_matmuls = True
+    product_kinds = ("matmul",)
 
     @classmethod
     def parameter_roles(cls, layer: nn.Module) -> dict[str, str]:

@@ -22,11 +22,12 @@ from qgrad.metrics.reporting import is_heard
 from qgrad.metrics.site import Site
 from qgrad.nn.calls.counter import CallCounter
 from qgrad.nn.calls.layer_calls import CALLS
-from qgrad.nn.layers import packed_parameters, tf32
+from qgrad.nn.layers import packed_parameters
 from qgrad.nn.layers.folded import LiveFold
 from qgrad.nn.layers.nested import map_floats
 from qgrad.nn.packing.deferred import hidden_from_saving_hooks
 from qgrad.nn.packing.packed_weight import PackedParameter, is_packed
+from qgrad.nn.products.float32 import Kinds, in_float32
 from qgrad.nn.products.matmuls import MATMULS, LayerMatmuls
 from qgrad.nn.quantizers.families import SiteFamily
 from qgrad.nn.quantizers.quantizer import PARAMETER_ROLES, Quantizer
@@ -57,15 +58,14 @@ class QuantizedLayer(nn.Module):
     """A class to put between a user's subclass and torch's class, so that `super().forward` reaches it."""
     takes_matmuls: ClassVar[bool] = False
     """Whether it hands its products to `layer_matmuls`."""
+    product_kinds: ClassVar[Kinds] = ("matmul", "conv")
+    """What it may do with a parameter of several axes: matmul, conv or rnn."""
 
     quantizers: nn.ModuleDict
     """By parameter name, "input", "output", "matmuls" or "calls". It is no child, or `Sequential` would run it."""
 
     is_nested: bool
     """Whether a module around this one quantizes its output too."""
-
-    tf32_exposure: tf32.Exposure | None = None
-    """What TF32 would disturb in this layer."""
 
     _counter: CallCounter | None = None
     """Numbers its calls, if its rule has `per_call`."""
@@ -152,16 +152,39 @@ class QuantizedLayer(nn.Module):
             args, kwargs = self._code_inputs(args, kwargs)
         calls: Any = sites.get(CALLS)
         compute = self._compute_packed if self._has_packed and not is_compiling() else self.compute
-        result = compute(*args, **kwargs) if calls is None else calls.run(compute, self._call, args, kwargs)
+        if calls is not None:
+            compute, args, kwargs = calls.run, (compute, self._call, args, kwargs), {}
+        if (exposed := self._float32_products()) is None:
+            result = compute(*args, **kwargs)
+        else:
+            result = in_float32(*exposed, compute, *args, **kwargs)
         matmuls = self.layer_matmuls if MATMULS in sites else None
         if matmuls is not None and not matmuls.has_run:
             raise SettingError(
                 f"The layer '{matmuls.path}' has a forward of its own that multiplies in float, so matmuls and "
                 "accumulate cannot reach it. Have it call super().forward, or leave it out with an earlier rule."
             )
-        if self.tf32_exposure is not None:
-            tf32.check_result(result, self.tf32_exposure, matmuls is not None)
         return self.code_output(result) if "output" in sites else result
+
+    def _float32_products(self) -> tuple[Kinds, torch.device] | None:
+        """The kinds of product that it leaves to torch in float32, and where, if TF32 could round their operands."""
+        for parameter in self._parameters.values() if self.product_kinds else ():
+            if parameter is not None and parameter.dim() > 1:
+                break
+        else:
+            if "parametrizations" not in self._modules and "weight" not in self.__dict__:
+                return None
+            parameter = next(self.parameters(), None)
+        if parameter is None or parameter.dtype is not torch.float32 or not self.product_kinds:
+            return None
+        device = parameter.device
+        if device.type not in ("cpu", "cuda") or torch.is_autocast_enabled(device.type) or self._spares_tf32(device):
+            return None
+        return self.product_kinds, device
+
+    def _spares_tf32(self, device: torch.device) -> bool:
+        """Whether torch multiplies nothing for it, or only values that TF32 holds."""
+        return False
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """Run the float class's `forward` while the names of its parameters stand for coded values."""
@@ -296,6 +319,7 @@ class QuantizedLayer(nn.Module):
                 yield name, parameter, quantizer
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("tf32_exposure", None)  # version 2 kept what its warning was about
         super().__setstate__(state)
         for _, parameter, quantizer in self._readers():
             if mark := vars(parameter).get("_qgrad_stored"):  # version 1 kept the record on the parameter

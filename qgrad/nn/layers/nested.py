@@ -15,28 +15,28 @@ def map_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """
     if isinstance(value, Tensor):
         return function(value) if value.is_floating_point() else value
-    done: list[tuple[Tensor, Tensor]] = []
+    return _visit(function, value, [])
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            for before, after in done:
-                if before is item:
-                    return after
-            done.append((item, map_floats(function, item)))
-            return done[-1][1]
-        if isinstance(item, tuple | list):
-            parts = [visit(part) for part in item]
-            return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
-        if isinstance(item, MutableMapping):
-            twin = copy.copy(item)
-            for key in item:
-                twin[key] = visit(item[key])
-            return twin
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            record = copy.copy(item)
-            for field in dataclasses.fields(item):
-                object.__setattr__(record, field.name, visit(getattr(item, field.name)))
-            return record
-        return item
 
-    return visit(value)
+def _visit(function: Callable[[Tensor], Tensor], item: Any, done: list[tuple[Tensor, Tensor]]) -> Any:
+    """This is no closure: one that calls itself is a cycle, which would keep `done` until the collector runs."""
+    if isinstance(item, Tensor):
+        for before, after in done:
+            if before is item:
+                return after
+        done.append((item, map_floats(function, item)))
+        return done[-1][1]
+    if isinstance(item, tuple | list):
+        parts = [_visit(function, part, done) for part in item]
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+    if isinstance(item, MutableMapping):
+        twin = copy.copy(item)
+        for key in item:
+            twin[key] = _visit(function, item[key], done)
+        return twin
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        record = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(record, field.name, _visit(function, getattr(item, field.name), done))
+        return record
+    return item

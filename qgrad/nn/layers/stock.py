@@ -9,9 +9,11 @@ from torch.nn import functional
 
 from qgrad.common.subclassing import subclass
 from qgrad.errors import SettingError
+from qgrad.kernels.products.carriers import tf32_holds
 from qgrad.nn.layers.attention import Attention, QuantizedMultiheadAttention
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.modules import Add, MCDropout, MCDropout1d, MCDropout2d, MCDropout3d
+from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.quantizers.straight_through import Axes
 
 Described = TypeVar("Described", bound=type[QuantizedLayer])
@@ -28,11 +30,32 @@ class _Multiplies(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class QuantizedLinear(QuantizedLayer, _Multiplies):
+class _OneProduct(QuantizedLayer):
+    """Multiplies its input by its weight."""
+
+    takes_matmuls = True
+
+    def _spares_tf32(self, device: torch.device) -> bool:
+        if not self.float_class.forward.__module__.startswith(("torch.nn.", "transformers.pytorch_utils")):
+            return False
+        if self.layer_matmuls is not None:
+            return True
+        sites: Any = self.quantizers._modules
+        if device.type != "cuda" or not all(
+            isinstance(sites.get(role), Quantizer) for role in ("input", "weight", "output")
+        ):
+            return False
+        codecs = sites["input"].forward_codec, sites["weight"].forward_codec, sites["output"].backward_codec
+        return all(
+            codec is not None and codec.has_element_format and tf32_holds(codec.element().text) for codec in codecs
+        )
+
+
+class QuantizedLinear(_OneProduct, _Multiplies):
     """`nn.Linear` with quantizers."""
 
     underlay = _Multiplies
-    takes_matmuls = True
+    product_kinds = ("matmul",)
 
     def feature_axis(self, x: Tensor) -> int:
         return -1
@@ -44,9 +67,8 @@ class QuantizedLinear(QuantizedLayer, _Multiplies):
         return linear(*args, self._read("weight"), self._read("bias"))
 
 
-class _Convolution(QuantizedLayer):
+class _Convolution(_OneProduct):
     kernel_size: tuple[int, ...]
-    takes_matmuls = True
 
     def feature_axis(self, x: Tensor) -> int:
         return -1 - len(self.kernel_size)  # counted from the end, because the batch axis is optional
@@ -131,8 +153,8 @@ class _TransposedConvolution(_InputsFirst, _Convolution):
     takes_matmuls = False
 
 
-class _TransposedLinear(_InputsFirst, _FeaturesLast):
-    takes_matmuls = True
+class _TransposedLinear(_InputsFirst, _OneProduct, _FeaturesLast):
+    product_kinds = ("matmul",)
     nf: int
 
     def compute(self, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +170,7 @@ class _TransposedLinear(_InputsFirst, _FeaturesLast):
 
 class _Embedding(_FeaturesLast):
     inputs = ()  # they are indices
+    product_kinds = ()
     max_norm: float | None
     norm_type: float
     padding_idx: int | None
@@ -183,6 +206,7 @@ class _Recurrent(_FeaturesLast):
     """Codes the sequence and the states that go in and come out. Between time steps, a fused layer's stay float."""
 
     inputs = ("input", "hx")
+    product_kinds = ("matmul", "rnn")
 
     @classmethod
     def parameter_roles(cls, layer: nn.Module) -> dict[str, str]:

@@ -1,20 +1,33 @@
 """Codes one operand of one of a product's matmuls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qgrad.codecs.base import Codec
 from qgrad.codecs.names.building import CodecLike, optional_codec
+from qgrad.common.torch_private import never_compiled
 from qgrad.errors import SettingError
-from qgrad.metrics.reporting import is_heard, report
+from qgrad.kernels.layout import Grouping
+from qgrad.kernels.products.carriers import Rounding
+from qgrad.kernels.random import Key
+from qgrad.metrics.reporting import EarlyReading, When, report
 from qgrad.metrics.site import Site
+from qgrad.metrics.tally import measure
 from qgrad.nn.products.recipes import Operand
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.quantizers.ranges import History
 
 _TAGS = {"input": "activation", "weight": "weight", "grad": "activation_grad"}
+
+
+class Coding(NamedTuple):
+    """A codec's round trip of an operand, on the tensor and along the axis that the codec was given."""
+
+    codec: Codec
+    x: Tensor
+    coded: Tensor
+    axis: int
 
 
 class MatmulSite(Quantizer):
@@ -83,6 +96,26 @@ class OperandSite(MatmulSite):
         self.codec: Codec = codec.in_squares() if operand.square else codec
         self.tensor = tensor
         self.history = None if operand.history is None else History(operand.history)
+        self._describe()
+
+    def _describe(self) -> None:
+        """Note what the kernels need to know of the codec, so that a pass need not ask."""
+        codec: Any = self.forward_codec or self.backward_codec
+        self.is_random = codec.may_draw_random_bits
+        self.rounding: Rounding | None = None
+        """None for a codec that only its own code can run."""
+        self._finds_own_range = False
+        if codec.has_element_format:
+            scale = "row" if codec.grouping in ("channel", "token") else codec.scale
+            self.rounding = Rounding(codec.element().text, scale, self.codec is not codec)
+            self._finds_own_range = codec.finds_own_range
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "rounding"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._describe()
 
     def _change(self, forward: Codec | None, backward: Codec | None) -> None:
         way, codec, other = ("forward", forward, backward) if self.forward_codec else ("backward", backward, forward)
@@ -93,25 +126,51 @@ class OperandSite(MatmulSite):
         Operand(codec, square=is_square, history=length)  # it checks them
         self.forward_codec, self.backward_codec = forward, backward
         self.codec = (codec.in_squares() if is_square else None) or codec
+        self._describe()
 
-    def code(self, x: Tensor, summed: int, weight: Tensor | None, training: bool) -> Tensor:
-        """Code matrices that are to be summed along the axis `summed`, which in a batch of them is the last.
+    def needs_its_values(self, has_range: bool) -> bool:
+        """Whether its range takes more than the kernel that rounds it can find. `has_range` tells of a delayed one."""
+        return self._finds_own_range or (self.history is not None and not has_range)
 
-        `weight` is the product's second factor, if that is a parameter.
+    def own_range(self, x: Tensor, grouping: Grouping | None) -> Tensor | None:
+        """What its codec derives the scales of `x` from, if not from each group's largest magnitude."""
+        codec: Any = self.forward_codec or self.backward_codec
+        return codec.given_range(x, grouping)
+
+    def delayed_range(self, x: Tensor, training: bool, after: Tensor | None) -> Tensor | None:
+        """The range that its history gives `x`, if it has one."""
+        return None if self.history is None else self.history.range_for(x, training, after)
+
+    def coding(self, x: Tensor, summed: int, ends: Tensor | None, key: Key, rounds: bool = True) -> Coding:
+        """The codec's round trip of matrices that are summed along the axis `summed`, which in a batch is the last.
+
+        Unless it `rounds`, only the codec, the tensor and the axis are filled in.
         """
-        if self.seen is None and self.tensor == "weight" and weight is None and not is_compiling():
-            self.seen = tuple(x.shape), (summed, summed)  # of an activation in a weight's place
+        codec, axis = self.codec if ends is None else self.codec.with_range(ends), summed
         if summed == -2 and not self.codec.takes_an_axis:
-            return self.code(x.mT.contiguous(), -1, weight, training).mT
-        codec, axis, shape = self.codec, summed, x.shape
-        if self.history is not None and (ends := self.history.range_for(x, training)) is not None:
-            codec = codec.with_range(ends)
+            x, axis = x.mT.contiguous(), -1
         if self.codec.grouping == "channel":  # one scale for each sum
-            x, axis = x.flatten(0, -2), -3 - summed
-        coded = codec(x, None, axis)
-        if is_heard():
-            parameter = weight if self.tensor == "weight" else None
-            tag = "activation" if self.tensor == "weight" and weight is None else _TAGS[self.tensor]
-            when: Any = "backward" if self.forward_codec is None else "forward"
-            report(self.site, tag, when, codec, x, coded, axis, parameter=parameter, is_gradient=self.tensor == "grad")
-        return coded.reshape(shape)
+            x, axis = x.flatten(0, -2), -3 - axis
+        return Coding(codec, x, codec(x, key, axis) if rounds else x, axis)
+
+    def values_of(self, coding: Coding, x: Tensor, summed: int) -> Tensor:
+        """The result of `coding` in the shape of the `x` that it was given."""
+        is_turned = summed == -2 and not self.codec.takes_an_axis
+        return coding.coded.reshape(x.mT.shape).mT if is_turned else coding.coded.reshape(x.shape)
+
+    def _tag_and_parameter(self, weight: Tensor | None) -> tuple[str, Tensor | None]:
+        if self.tensor != "weight":
+            return _TAGS[self.tensor], None
+        return "activation" if weight is None else "weight", weight
+
+    def report(self, coding: Coding, weight: Tensor | None) -> None:
+        """Tell the listeners of a `coding`. `weight` is the product's second factor, if that is a parameter."""
+        tag, parameter = self._tag_and_parameter(weight)
+        when: When = "backward" if self.forward_codec is None else "forward"
+        report(self.site, tag, when, *coding, parameter=parameter, is_gradient=self.tensor == "grad")
+
+    @never_compiled
+    def reading(self, coding: Coding, weight: Tensor | None) -> EarlyReading:
+        """What the Meter is to hear of a `coding` once the backward pass comes."""
+        tag, parameter = self._tag_and_parameter(weight)
+        return EarlyReading(self.site, tag, coding.codec, measure(*coding), parameter)

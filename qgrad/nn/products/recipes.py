@@ -115,6 +115,11 @@ def _by_tensor(values: OperandLike, gradients: OperandLike) -> Matmuls:
     return Matmuls(output=(values, values), input_grad=(gradients, values), weight_grad=(gradients, values))
 
 
+def _fp8_in_blocks() -> Matmuls:
+    values, weights = "e4m3@128", Operand("e4m3@128", square=True)
+    return Matmuls(output=(values, weights), input_grad=(values, weights), weight_grad=(values, values))
+
+
 def _four_bit(values: Any, gradient_rounding: str) -> Matmuls:
     gradients, weights = replace(values, rounding=gradient_rounding), Operand(values, square=True)
     mixed = [Operand(code, hadamard=values.scale) for code in (gradients, values)]
@@ -139,6 +144,10 @@ def _from_forward(inputs: CodecLike, weights: CodecLike, backward: Operand) -> M
 _RECIPES = {
     "bf16": lambda: _by_tensor("bf16", "bf16"),
     "fp8": lambda: _by_tensor(Operand("e4m3@tensor", history=1024), Operand("e5m2@tensor", history=1024)),
+    "fp8_current": lambda: _by_tensor("e4m3@tensor", "e5m2@tensor"),
+    "fp8_rowwise": lambda: _by_tensor("e4m3@channel", "e4m3@channel"),
+    "fp8_blocks": _fp8_in_blocks,
+    "int8": lambda: _by_tensor("int8@channel", "int8@channel"),
     "mxfp8": lambda: _by_tensor("mxfp8:pow2up", "mxfp8:pow2up"),
     "mxfp4": lambda: _four_bit(codec("mxfp4:pow2up"), "stochastic"),
     "nvfp4": lambda: _four_bit(codec("nvfp4"), "stochastic"),

@@ -259,7 +259,7 @@ class Quantizer(KeepsFrozenWeight):
 
     def axis_for(self, codec: Codec, axes: Axes) -> int | None:
         """The axis that `codec` gets here."""
-        return axes[codec.grouping == "channel"] if self.axis is None else self.axis
+        return axes[1 if codec.grouping == "channel" else 0] if self.axis is None else self.axis
 
     def codec_in_force(self, x: Tensor | None = None) -> Codec | None:
         """The forward codec, with the range for `x` if its source has one by now."""

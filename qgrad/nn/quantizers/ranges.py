@@ -1,19 +1,20 @@
 """Range sources: where a scaled codec's range comes from, if not from each tensor itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from qgrad import registry
 from qgrad.codecs.base import Codec
 from qgrad.codecs.formats.element import ElementCodec
 from qgrad.codecs.packed import Packed
-from qgrad.common.torch_private import never_compiled
+from qgrad.common.torch_private import backward_task, never_compiled
 from qgrad.errors import SettingError, check_whole, within
 from qgrad.kernels import dispatch
-from qgrad.metrics import meter
+from qgrad.kernels.products import dispatch as products
 
 
 class RangeSource(nn.Module):
@@ -145,17 +146,7 @@ class History(RangeSource):
     @never_compiled
     def see(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
         if self.training:
-            self.begin_step(has_backward=x.requires_grad)
-
-    def begin_step(self, has_backward: bool) -> None:
-        """File the maximum of the last step, if that has ended."""
-        if meter.backward_pass() is not None:  # a checkpoint is recomputing
-            return
-        self.has_run_alone = True
-        shifted = torch.cat([self.latest[None], self.maxima[:-1]])
-        self.maxima.copy_(torch.where(self.ended & (self.latest > 0), shifted, self.maxima))
-        self.latest.masked_fill_(self.ended, 0)
-        self.ended.fill_(torch.is_grad_enabled() and not has_backward)  # a frozen layer's step is its forward pass
+            advance_histories([self], beginning(has_backward=x.requires_grad))
 
     @property
     def follows_the_tensor(self) -> bool:
@@ -165,15 +156,32 @@ class History(RangeSource):
         if self.training:
             self.ended.fill_(True)
 
-    def range_for(self, x: Tensor | None, training: bool | None = None) -> Tensor | None:
+    def range_for(self, x: Tensor | None, training: bool | None = None, after: Tensor | None = None) -> Tensor | None:
         """Its own, until there is a history. `training` is the mode of the pass that `x` belongs to."""
         if x is None or not x.numel():
             return None
-        own = x.detach().nan_to_num(0.0, 0.0, 0.0).abs_().max().float()  # ONNX's exporter fails on amax()
-        if self.training if training is None else training:
-            self.latest.copy_(torch.maximum(self.latest, own))
-        earlier = self.maxima.max().float()
-        return torch.where(earlier > 0, earlier, own).expand(2, 1)
+        return products.delayed_range(
+            x, self.maxima, self.latest, self.training if training is None else training, after
+        )
+
+
+def beginning(has_backward: bool) -> str:
+    """What a forward pass in training mode is to a history. A frozen layer's step is that pass alone."""
+    return "begin_and_end" if torch.is_grad_enabled() and not has_backward else "begin"
+
+
+def advance_histories(
+    histories: Sequence[History], event: str, matrices: Sequence[Tensor] = (), readers: Sequence[int] = ()
+) -> Tensor:
+    """Begin or end a step in all at once. Returns the range of each one's reader among one or two `matrices`."""
+    state = []
+    for history in histories:
+        buffers = history._buffers
+        state += [buffers["maxima"], buffers["latest"], buffers["ended"]]
+        if event.startswith("begin") and not is_compiling():
+            vars(history)["has_run_alone"] = history.has_run_alone or backward_task() is None
+    x, other = matrices[0] if matrices else state[0][None], matrices[1] if len(matrices) > 1 else None  # type: ignore[index]
+    return products.advance_histories(x, other, state, readers or [-1] * len(histories), event)  # type: ignore[arg-type]
 
 
 class FixedScales(RangeSource):

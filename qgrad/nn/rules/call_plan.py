@@ -64,7 +64,7 @@ def _templates(rule: Rule, policy: Policy, path: str, operation: str) -> dict[st
     if operation != "attention":
         matmuls, accumulator = rule.arithmetic(policy.default)
         if operation in ("matmul", "linear") and (matmuls or accumulator):
-            own["matmuls"] = LayerMatmuls(path, matmuls or Matmuls(), accumulator)
+            own["matmuls"] = LayerMatmuls(path, matmuls or Matmuls(), accumulator, rule.carrier_under(policy.default))
         if own and rule.weight is None:  # in float, rather than under `input`
             own["weight"] = Quantizer()
     for quantizer in (each for template in own.values() for each in quantizers_of(template)):

@@ -142,7 +142,9 @@ def _matmuls_for(layer: Layer, rule: Rule, policy: Policy, has_roles: bool) -> d
         )
     if not quantized_class(type(layer.module)).takes_matmuls:
         return {}
-    return {MATMULS: LayerMatmuls(layer.paths[0], matmuls or Matmuls(), accumulator)}
+    return {
+        MATMULS: LayerMatmuls(layer.paths[0], matmuls or Matmuls(), accumulator, rule.carrier_under(policy.default))
+    }
 
 
 def _matrices_of(layer: Layer) -> list[str]:
@@ -152,7 +154,7 @@ def _matrices_of(layer: Layer) -> list[str]:
 
 def _check_matmuls_effect(name: str, rule: Rule, layers: list[Layer], plan: Plan) -> None:
     planned = [plan.get(layer) for layer in layers]
-    asks_for_some = isinstance(rule.matmuls, Matmuls) or isinstance(rule.accumulate, Codec | dict)
+    asks_for_some = isinstance(rule.matmuls, Matmuls) or isinstance(rule.accumulate, Codec | dict | str)
     if asks_for_some and not any(isinstance(own, dict) and MATMULS in own for own in planned):
         raise SettingError(
             f"The rule '{name}' gives matmuls or accumulate, but governs no linear, convolutional or attention layer."

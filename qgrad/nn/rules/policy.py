@@ -12,7 +12,8 @@ from qgrad.codecs.wrappers.matrices import LAYOUTS
 from qgrad.errors import SettingError, check_choice, check_flag, check_whole, within
 from qgrad.nn.calls.attention import TENSORS
 from qgrad.nn.calls.operations import OPERATIONS
-from qgrad.nn.products.accumulation import Accumulators, as_accumulators
+from qgrad.nn.products.accumulation import Accumulators, as_accumulators, setting_of
+from qgrad.nn.products.planning import CARRIERS
 from qgrad.nn.products.recipes import Matmuls, MatmulsLike, as_matmuls
 from qgrad.nn.quantizers.quantizer import Quantizer, QuantizerLike, as_quantizer
 from qgrad.nn.rules.parts import PARTS
@@ -47,8 +48,10 @@ class Rule:
         parameters: Quantizers by the name of a layer's own parameter, over and above the roles.
         matmuls: Codecs for the operands of the three matmuls of a linear or convolutional layer: `Matmuls`, or a
             recipe's name, such as fp8, nvfp4 or quartet2.
-        accumulate, chunk: The running sums of those matmuls, as in `qgrad.matmul`. `accumulate` may also map
-            output, input_grad and weight_grad to a format each.
+        accumulate, chunk: The running sums of those matmuls, as in `qgrad.matmul`: a format, or a card such as h100.
+            `accumulate` may also map output, input_grad and weight_grad to one each.
+        carrier: The real type that those matmuls multiply in. auto is the quickest that holds the operands exactly on
+            the device; float32 multiplies the rounded values in that everywhere.
         bias_in_sum: Start each of those sums at the bias, instead of adding that afterwards in float.
         inherit: Take the roles and options that are not given from the policy's default. None still means float.
         ops: One or more operations, such as add, matmul or gelu. The roles, matmuls and accumulate then apply to each
@@ -81,6 +84,7 @@ class Rule:
     stacked: str | None = None
     part: str | None = None
     bias_in_sum: bool | _Unset = _UNSET
+    carrier: str | _Unset = _UNSET
 
     def __post_init__(self) -> None:
         self._normalise("match", (str,), "a path pattern")
@@ -147,9 +151,21 @@ class Rule:
             check_whole("chunk", self.chunk, 1)
         if self.bias_in_sum is not _UNSET:
             check_flag("bias_in_sum", self.bias_in_sum)
+        if self.carrier is not _UNSET:
+            check_choice("carrier", self.carrier, CARRIERS)
         if (self.accumulate is not _UNSET or not self.inherit) and (found := self.arithmetic()[1]):
-            codecs = {name: own.codec for name, own in found.items()} if isinstance(found, dict) else found.codec
-            object.__setattr__(self, "accumulate", codecs)
+            own = (
+                {name: setting_of(each) for name, each in found.items()}
+                if isinstance(found, dict)
+                else setting_of(found)
+            )
+            object.__setattr__(self, "accumulate", own)
+
+    def carrier_under(self, default: "Rule | None" = None) -> str:
+        """Its `carrier`, or the one that it inherits from `default`."""
+        if isinstance(self.carrier, str):
+            return self.carrier
+        return default.carrier_under() if self.inherit and default is not None else "auto"
 
     def arithmetic(self, default: "Rule | None" = None) -> tuple[Matmuls | None, Accumulators | None]:
         """The operands and the accumulator of the matmuls, with what is inherited from `default`."""

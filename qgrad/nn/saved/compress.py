@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from qgrad.codecs import Codec
 from qgrad.codecs.base import DTYPES
 from qgrad.codecs.names.building import CodecLike, optional_codec, warn_if_learnable
-from qgrad.common import torch_private
+from qgrad.common import capture, torch_private
 from qgrad.common.torch_private import base_of, saved_by, tree_leaves, version_of
 from qgrad.kernels.random import draw_key
-from qgrad.metrics.reporting import parameter_listeners
+from qgrad.metrics.reporting import lossy_savers, parameter_listeners
 from qgrad.nn.saved import forms
 
 # Autograd nodes, by name, that would go wrong on rounded values: they divide by them, exponentiate them, or compare
@@ -91,7 +91,8 @@ class compress_saved(TorchFunctionMode):
         self._pending: list[_Saved] | None = None
         self._seen: dict[tuple[Any, ...], dict[str, weakref.ref[forms.Form]]] = {}
         self._exits: ExitStack | None = None
-        self._key = 0
+        self._key: int | Tensor = 0
+        self._is_key_frozen = False
         self._coded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._asked_for: list[_Saved] | None = None
 
@@ -100,11 +101,15 @@ class compress_saved(TorchFunctionMode):
             raise RuntimeError("This compress_saved is already active.")
         # One draw, now: a later one would shift the random state that a checkpoint has put by for its rerun.
         if self.codec is not None and self.codec.may_draw_random_bits:
-            self._key = draw_key()
+            self._key = draw_key() if capture.feed is None else capture.feed.slot(draw_key)
+        self._is_key_frozen = self.codec is not None and self.codec.may_draw_random_bits and capture.feed is None
         self._exits = ExitStack()
         self._exits.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
         parameter_listeners.append(self._note_parameter)
         self._exits.callback(parameter_listeners.remove, self._note_parameter)
+        if self.codec is not None:
+            lossy_savers.append(self)
+            self._exits.callback(lossy_savers.remove, self)
         return super().__enter__()
 
     def _note_parameter(self, coded: Tensor) -> None:
@@ -166,7 +171,9 @@ class compress_saved(TorchFunctionMode):
 
     def _choose_forms(self, pending: list[_Saved], results: Any, first_node: int) -> None:
         waiting = set(pending)
-        for node in _new_nodes(results, first_node) if self.codec is not None else ():  # counting needs no nodes
+        for node in (
+            torch_private.nodes_since(first_node, results) if self.codec is not None else ()
+        ):  # counting needs no nodes
             names = torch_private.saved_names(node)
             entries = [(name, entry) for name in names for entry in self._saved_by(node, name)]
             for name, entry in entries:
@@ -205,7 +212,9 @@ class compress_saved(TorchFunctionMode):
             return forms.pack_integers(x)
         if need != "lossy" or x.numel() < 2:
             return None
-        self._key += 1
+        if self._is_key_frozen and capture.is_capturing(x.device):
+            capture.refuse_frozen_key()
+        self._key = self._key + 1
         return forms.Coded(x, self.codec, self._key)
 
 
@@ -220,17 +229,6 @@ def _without_casts(entries: list[_Saved], arguments: Any, coded: Mapping[int, Te
         return not entry.requires_grad and any(sorted(x.shape) == shape and x.dtype != dtype for x in frozen)
 
     return [entry for entry in entries if not is_cast(entry)]
-
-
-def _new_nodes(results: Any, first_node: int) -> Iterator[Any]:
-    outputs = [x for x in tree_leaves(results) if isinstance(x, Tensor)]
-    stack, seen = [x.grad_fn for x in outputs], set()
-    while stack:
-        node: Any = stack.pop()
-        if node is not None and node not in seen and torch_private.number_of(node) >= first_node:
-            seen.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-            yield node
 
 
 def _need(node: Any, saved_as: str, entry: _Saved, entries: dict[str, Any]) -> tuple[Any, ...]:

@@ -44,7 +44,7 @@ class AsIs(Form):
 class Coded(Form):
     """A codec's packed form. Blocks run over the flattened tensor."""
 
-    def __init__(self, x: Tensor, codec: Codec, key: int) -> None:
+    def __init__(self, x: Tensor, codec: Codec, key: int | Tensor) -> None:
         self._packed, self._shape = Coding(codec).encode(x, key), x.shape
         self.nbytes = self._packed.nbytes
         if meter.active:

@@ -157,6 +157,12 @@ class FolderLogger(Logger):
         )
 
 
+def record_products(products: list[dict[str, Any]], folder: Path) -> None:
+    """Add each matmul's carrier to the run.json in `folder`, if it has one."""
+    if (path := folder / "run.json").exists() and (record := _read(path)).get("products", []) != products:
+        _write(path, json.dumps(record | {"products": products}, indent=2) + "\n")
+
+
 def run_id(folder: Path, config: Mapping[str, Any]) -> str:
     """The id of the run that has begun in `folder` with this config, or a new one."""
     if (folder / "run.json").exists() and not _differences(_read(folder / "config.yaml"), config, INCIDENTAL):

@@ -56,7 +56,7 @@ def test_a_kernel_that_passed_may_still_fail_to_launch(triton, probe, device, mo
     def refuse(*_):
         raise KernelFailure("out of resources")
 
-    monkeypatch.setattr(triton.elements, "launch", refuse)
+    monkeypatch.setattr(triton.runtime, "run_kernel", refuse)
     with pytest.warns(UserWarning, match="out of resources"):
         assert codec(x).item() == 1
 

@@ -143,6 +143,22 @@ class Arguments {
     return found;
   }
 
+  CardJob card_job() {
+    CardJob job = {work()};
+    job.batches = size(), job.rows = size(), job.depth = size(), job.columns = size();
+    job.block = choice(33), job.fraction_bits = choice(26), job.result_bits = choice(24), job.promotes = choice(2);
+    job.a_least = -choice(127), job.b_least = -choice(127);
+    // A product is under 4 times its unit's power of two, and a block of them must fit an int32.
+    require(job.block > 0 && CORE_SPAN % job.block == 0 && int64_t(job.block) << (job.fraction_bits + 2) <= int64_t(1) << 31, "bad tensor core");
+    require(job.count == product(job.batches, job.rows, job.columns), "the result is miscounted");
+    if (choice(2)) {
+      const int64_t spans = (job.depth + CORE_SPAN - 1) / CORE_SPAN;
+      job.a_scales = buffer<float>(product(job.batches, job.rows, spans));
+      job.b_scales = buffer<float>(product(job.batches, spans, job.columns));
+    }
+    return job;
+  }
+
   MatmulJob matmul_job() {
     MatmulJob job = {work()};
     const Element& element = job.element = record<Element>();

@@ -94,6 +94,16 @@ struct MatmulJob : Work {
   double low, high;  // the element's own are only floats
 };
 
+// A product as a card's tensor cores add it; see kernels/products/cards.py.
+struct CardJob : Work {
+  int64_t batches, rows, depth, columns;
+  int block, fraction_bits, result_bits;
+  bool promotes;
+  int a_least, b_least;              // the exponents of each factor's subnormals
+  const float *a_scales, *b_scales;  // for each span of a row and of a column, or null
+};
+
+constexpr int CORE_SPAN = 128, WIDEST_VECTOR = 16;
 constexpr int TILE = 2048;     // values that go through all stages of a kernel while they are in the L1 cache
 constexpr int BINADES = 32, LINES = 6;
 constexpr int SUM_SPAN = 1024;  // see portable/statistics.py
@@ -232,6 +242,7 @@ struct Kernels {
   void (*tally_round_trip)(const Job&, void* values, bool overwrite, Flat before, double* partial, double* sums, int64_t* updates);
   void (*count_updates)(const Work&, Flat before, Flat wanted, Flat kept, int64_t* counts);
   void (*matmul)(const MatmulJob&, const double* a, const double* b, double* target);
+  void (*card_matmul)(const CardJob&, const float* a, const float* b, float* scratch, float* target);
   void (*hadamard)(const Work&, int width, int64_t inner, const float* source, float* target);
   void (*tally)(const Work&, const void* source, Flat coded, const uint8_t* clipped, double* partial, double* sums);
   void (*fused_step)(const StepJob&);

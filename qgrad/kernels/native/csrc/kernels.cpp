@@ -8,10 +8,11 @@
 #include "statistics.h"
 #include "step.h"
 #include "tally.h"
+#include "tensor_cores.h"
 
 const qgrad::Kernels qgrad::QGRAD_ISA::kernels = {
     round_values, find_clipped, encode, decode, find_scales, pack_codes, unpack_codes, moments,
     smaq_round, smaq_count_values, smaq_count_codes, smaq_encode, smaq_decode, s2fp8_round, s2fp8_encode, s2fp8_decode,
     tally_coded, tally_round_trip, count_updates,
-    matmul, hadamard, tally, fused_step, fingerprint,
+    matmul, card_matmul, hadamard, tally, fused_step, fingerprint,
 };

@@ -230,6 +230,16 @@ PyObject* matmul(Arguments arguments) {
   return run(arguments, [&] { active->matmul(job, a, b, target); });
 }
 
+PyObject* card_matmul(Arguments arguments) {
+  const CardJob job = arguments.card_job();
+  const int64_t a_count = arguments.product(job.batches, job.rows, job.depth);
+  const float* a = arguments.buffer<float>(a_count);
+  const float* b = arguments.buffer<float>(arguments.product(job.batches, job.depth, job.columns));
+  float* scratch = arguments.buffer<float>(2 * (a_count + arguments.product(job.batches, job.depth, job.columns + WIDEST_VECTOR)));
+  float* target = arguments.buffer<float>(job.count);
+  return run(arguments, [&] { active->card_matmul(job, a, b, scratch, target); });
+}
+
 PyObject* hadamard(Arguments arguments) {
   const Work work = arguments.work();
   const int64_t width = arguments.size(), inner = arguments.size();
@@ -301,6 +311,7 @@ PyMethodDef methods[] = {
     METHOD(tally_round_trip),
     METHOD(count_updates),
     METHOD(matmul),
+    METHOD(card_matmul),
     METHOD(hadamard),
     METHOD(tally),
     METHOD(fingerprint),

@@ -81,6 +81,13 @@ def _prepare(x: Tensor, element: Element, factors: _Factors | None) -> Tensor:
     return within_reach(x, _scale(x, element, factors), element, None if factors is None else factors.zero)
 
 
+def ready_to_round(x: Tensor, element: Element, scales: Scales, groups: Groups | None) -> Tensor:
+    """What the element format is to round, for `x` under these scales."""
+    assert groups is not None
+    factors = _Factors(*scales.factors(element), scales.zero_points)
+    return _prepare(x, element, factors.map(lambda each: groups.spread(each, x.shape)))
+
+
 def kept_positive(y: Tensor, element: Element) -> Tensor:
     """Results that are about to be cast to a 16-bit dtype, where a tiny positive one would fall to zero."""
     return torch.where(y > 0, y.clamp(min=element.least), y) if element.least else y
@@ -226,6 +233,11 @@ def decode(
         return _unscale(y, element, factors).to(dtype)
 
     return joined((piece(*span) for span in spans(count, piece_length(count))), count).view(shape)
+
+
+def mark_invalid(x: Tensor, invalid: Tensor) -> None:
+    """Fill `x` with NaN if the flag is set."""
+    x.masked_fill_(invalid, math.nan)
 
 
 def read_integers(

@@ -1,0 +1,8 @@
+# Matmuls on int8, with one scale for all that enters a sum.
+# The first and the last layer, and all that is not a matmul, stay in float.
+defaults:
+  - fp8_recipe
+  - _self_
+
+default:
+  matmuls: int8

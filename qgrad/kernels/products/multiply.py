@@ -1,0 +1,182 @@
+"""Multiplies two operands in their carrier: by the device's library, or with the sums of a named card."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgrad.common import torch_private
+from qgrad.kernels import backends
+from qgrad.kernels.interface import KernelFailure
+from qgrad.kernels.portable.products.tensor_cores import card_matmul
+from qgrad.kernels.probe import same_bits
+from qgrad.kernels.products import cards
+from qgrad.kernels.products.cards import SPAN, TensorCore
+from qgrad.kernels.products.miniatures import ordinary_factors
+from qgrad.kernels.products.operands import Carried
+from qgrad.kernels.products.precision import FLOAT32_PRODUCTS, FLOAT32_SUMS
+from qgrad.kernels.routing import execute
+
+_MOST_INT8_TERMS = 1 << 16  # whose sum fits an int32, even if each is (-128)^2
+_CARRIER_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "tf32"}
+_TENSOR_CORES = "tensor core"
+
+
+def float_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in their own dtype, whatever autocast and torch's switches for TF32 say."""
+    precision = FLOAT32_PRODUCTS.get((a.device.type, "matmul"))
+    with torch_private.without_autocast():
+        if precision is None or not precision.is_needed():
+            return torch.matmul(a, b)
+        with precision:
+            return torch.matmul(a, b)
+
+
+def multiply(
+    a: Carried, b: Carried, bias: Tensor | None, rows: int, columns: int, dtype: torch.dtype, core: TensorCore | None
+) -> Tensor:
+    """The (batch, rows, columns) product of `a` and the transpose of `b`, plus a (batch, columns) `bias`.
+
+    With a `core`, the sums are that tensor core's on any device, and otherwise the device's own.
+    """
+    left, right = a.values, b.values.mT
+    a_scales, b_scales = (None if x.scales is None or x.scales.dim() == 3 else x.scales for x in (a, b))
+    has_blocks = a_scales is not a.scales or b_scales is not b.scales
+    with torch_private.without_autocast():
+        if left.dtype is torch.int8:
+            sums = _integer_sums(left, right) if core is None else _integer_sums_anywhere(left, right)
+        elif core is not None:
+            sums = card_sums(left, right, core._replace(promotes=core.promotes or has_blocks), None, *_blocks(a, b))
+        elif left.dtype is torch.float32 or (has_blocks and (left.itemsize > 1 or left.shape[2] == SPAN)):
+            sums = _sums_without_the_library(left, right, *_blocks(a, b))
+        else:
+            # The library ends the product itself if that takes no second rounding, of the bias or of the sums.
+            takes_bias = bias is None or (bias.dtype is dtype and dtype.itemsize == 2 and not has_blocks)
+            if left.itemsize == 1:
+                by_row = [scales is not None and scales.dim() == 2 for scales in (a_scales, b_scales)]
+                is_final = takes_bias and (not any(by_row) or (all(by_row) and dtype is torch.bfloat16))
+                is_final = is_final and right.shape[2] == columns
+                sums = _fp8_sums(a, b, bias, dtype) if is_final else _fp8_sums(_of_blocks(a), _of_blocks(b))
+            else:
+                is_final = a_scales is None and b_scales is None
+                is_final = is_final and (takes_bias if dtype is left.dtype else bias is None and dtype.itemsize == 4)
+                sums = _half_sums(left, right, bias, dtype) if is_final else _half_sums(left, right)
+            if is_final:
+                return sums if sums.shape[1] == rows else sums[:, :rows]
+    if sums.shape[1:] != (rows, columns):
+        sums = sums[:, :rows, :columns]
+        a_scales, b_scales = (
+            x if x is None or not x.dim() else x[:, :n] for x, n in ((a_scales, rows), (b_scales, columns))
+        )
+    if a_scales is None and b_scales is None and bias is None and dtype is sums.dtype:
+        return sums.contiguous()
+    return execute("scale_sums", False, sums, a_scales, b_scales, bias, dtype)
+
+
+def _of_blocks(x: Carried) -> Carried:
+    """The operand with only such scales as cannot wait for the finished sum."""
+    return x if x.scales is None or x.scales.dim() == 3 else Carried(x.values)
+
+
+def _blocks(a: Carried, b: Carried) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Those scales, as `card_matmul` takes them."""
+    found = [_of_blocks(x).scales_by_row() for x in (a, b)]
+    if found[0] is None and found[1] is None:
+        return None, None
+    spans = -(-a.values.shape[2] // SPAN)
+    left, right = (
+        x.values.new_ones(*x.values.shape[:2], spans, dtype=torch.float32) if scales is None else scales
+        for x, scales in zip((a, b), found, strict=True)
+    )
+    return left, right.mT
+
+
+def _integer_sums(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[2] <= _MOST_INT8_TERMS:
+        return torch_private.int8_product(a[0], b[0])[None]
+    pieces = zip(a[0].split(_MOST_INT8_TERMS, 1), b[0].split(_MOST_INT8_TERMS, 0), strict=True)
+    parts = [torch_private.int8_product(left.contiguous(), right.T.contiguous().T) for left, right in pieces]
+    return torch.stack(parts).sum(0, keepdim=True)
+
+
+def _integer_sums_anywhere(a: Tensor, b: Tensor) -> Tensor:
+    where = backends.CPU if a.is_mps else a.device  # it has no float64
+    return torch.matmul(a.to(where).double(), b.to(where).double()).long().to(a.device)
+
+
+def _fp8_sums(a: Carried, b: Carried, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    left, right = (_one(x.values.device) if x.scales is None else x.scales for x in (a, b))
+    if left.dim():
+        left, right = (left[0], right[0].T) if left.dim() == 3 else (left.view(-1, 1), right)
+    return torch_private.fp8_product(a.values[0], b.values[0].T, left, right, bias if bias is None else bias[0], dtype)[
+        None
+    ]
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
+
+
+def _half_sums(a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    options: Any = {} if dtype is a.dtype else {"out_dtype": dtype}
+    with FLOAT32_SUMS[a.dtype]:
+        if a.shape[0] > 1:
+            return torch.bmm(a, b, **options) if bias is None else torch.baddbmm(bias[:, None], a, b)
+        return (torch.mm(a[0], b[0], **options) if bias is None else torch.addmm(bias[0], a[0], b[0]))[None]
+
+
+def _triton_for(device: torch.device) -> Any:
+    """The Triton back end, if it takes the device's tensors."""
+    route = backends.selection.route("card_matmul", device)
+    return route[0][0] if route and route[0][0].NAME == "triton" else None
+
+
+def _sums_without_the_library(a: Tensor, b: Tensor, a_scales: Tensor | None, b_scales: Tensor | None) -> Tensor:
+    """The library has block scales only for FP8, and TF32 only by a global switch."""
+    if _uses_tensor_cores(a, b, None, a_scales is not None):
+        return _triton_for(a.device).tensor_core_matmul(a, b, a_scales is not None, None, a_scales, b_scales)
+    if a_scales is not None and b_scales is not None:
+        depth = a.shape[2]
+        a = a.float() * a_scales.repeat_interleave(SPAN, 2)[:, :, :depth]
+        b = b.float() * b_scales.repeat_interleave(SPAN, 1)[:, :depth]
+    return float_matmul(a, b)
+
+
+def card_sums(
+    a: Tensor,
+    b: Tensor,
+    core: TensorCore,
+    addend: Tensor | None = None,
+    a_scales: Tensor | None = None,
+    b_scales: Tensor | None = None,
+) -> Tensor:
+    """`card_matmul`. A GPU that adds in that very way does it on its tensor cores."""
+    own = cards.card_of(a.device).cores.get(_CARRIER_OF.get(a.dtype, "fp8"))
+    if own is not None and own[:3] == core[:3] and _uses_tensor_cores(a, b, core, a_scales is not None):
+        return _triton_for(a.device).tensor_core_matmul(a, b, core.promotes, addend, a_scales, b_scales)
+    return execute("card_matmul", False, a, b, core, addend, a_scales, b_scales)
+
+
+def _uses_tensor_cores(a: Tensor, b: Tensor, core: TensorCore | None, has_scales: bool) -> bool:
+    """Whether there is a kernel for them, and it gives the bits of `core` or, without one, sums that are close."""
+    kernels, probe, device = _triton_for(a.device), backends.selection.probe, a.device
+    if kernels is None or probe is None:
+        return kernels is not None
+
+    def check() -> str | None:
+        left, right, *rest = ordinary_factors(a.dtype, b.dtype, has_scales)
+        rule = core or TensorCore(16, 25, promotes=has_scales)
+        moved = [None if x is None else x.to(device) for x in (left, right, *rest)]
+        try:
+            found = kernels.tensor_core_matmul(*moved[:2], rule.promotes, *moved[2:]).cpu()
+        except KernelFailure as failure:
+            return str(failure)
+        expected = card_matmul(left, right, rule, *rest)
+        if same_bits(found, expected) or (core is None and torch.dist(found, expected) < expected.norm() * 2**-9):
+            return None
+        return "its sums are not those of the rule"
+
+    operation = f"{_CARRIER_OF.get(a.dtype, 'fp8')}{'' if core is None or core.promotes else ' without promotion'}"
+    return probe.passes(_TENSOR_CORES, operation, device, (a.dtype, b.dtype, core, has_scales), check)

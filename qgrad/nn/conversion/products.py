@@ -1,0 +1,55 @@
+"""Lists the matmuls of a model's recipes and accumulators, each with the carrier that it runs in."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from qgrad.nn.products.matmuls import LayerMatmuls
+from qgrad.nn.products.planning import Tensors
+from qgrad.nn.rules.selection import layers_of
+
+
+class Product(NamedTuple):
+    """One of a layer's three matmuls.
+
+    Attributes:
+        name: output, input_grad or weight_grad; for a call of `ops`, such as matmul0.output.
+        carrier: The real type that it multiplies in: int8, fp8, bf16, fp16, tf32, float32 or float64.
+        sums: The card or the format that `accumulate` names, or None for the device's own.
+    """
+
+    path: str
+    name: str
+    carrier: str
+    sums: str | None = None
+
+
+def products_of(
+    model: nn.Module, device: torch.device | None = None, autocast: torch.dtype | None = None
+) -> list[Product]:
+    """Those of the last eager pass or, before one, of a pass in the parameters' dtype.
+
+    Args:
+        device: Where it runs, if not where its parameters are.
+        autocast: The dtype of the autocast that it is going to run under.
+    """
+    found, first = [], next(model.parameters(), torch.empty(0))
+    for layer in layers_of(model):
+        like = next(layer.module.parameters(), first)
+        parts: Any = getattr(layer.module, "quantizers", None)
+        for matmuls in parts.modules() if isinstance(parts, nn.ModuleDict) else ():
+            if not isinstance(matmuls, LayerMatmuls) or matmuls._is_off:
+                continue
+            dtype, is_batched = _name_of(like.dtype), getattr(layer.module, "groups", 1) > 1
+            tensors = matmuls.last_tensors or Tensors(dtype, dtype, dtype, is_batched)
+            tensors = tensors if autocast is None else tensors._replace(grad=_name_of(autocast))
+            for name, plan in matmuls.plans(tensors, device or like.device).items():
+                narrow = matmuls.accumulator_of(name)
+                sums = plan.card if narrow is None else str(narrow.codec)
+                found.append(Product(matmuls.path, f"{matmuls.call}.{name}".lstrip("."), plan.carrier, sums))
+    return found
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

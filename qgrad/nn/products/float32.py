@@ -1,0 +1,160 @@
+"""Keeps TF32, and a CPU's bfloat16 mode, away from the float32 products that a layer leaves to torch.
+
+Eagerly, torch's switches are held off for the forward call and around each autograd node that it makes. A compiled
+graph reads the switches as it runs, so there the products become operators that hold them off.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from qgrad.common.torch_private import never_compiled, next_node_number, nodes_since, run_while_tracing
+from qgrad.kernels.products import dispatch as products
+from qgrad.kernels.products.precision import FLOAT32_PRODUCTS, FullPrecision
+
+Kinds = tuple[str, ...]
+"""Which of torch's switches concern a layer: matmul, conv or rnn."""
+
+_MULTIPLYING_NODE = re.compile(r"(?i)mm|mv|conv|rnn|lstm|gru|linear|matmul|attention")
+
+
+def in_float32(kinds: Kinds, device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. Its float32 products on `device`, and those of its gradients, keep all 24 bits."""
+    # torch uses TF32 on a GPU by default, and a user's loop may turn it off for the forward pass alone.
+    if device.type != "cuda" and not _is_reduced(device.type, kinds):
+        return function(*args, **kwargs)
+    if is_dynamo_compiling():
+        with _ByOperators(kinds, device):
+            return function(*args, **kwargs)
+    return _eagerly(kinds, device, function, args, kwargs)
+
+
+@run_while_tracing
+def _is_reduced(device_type: str, kinds: Kinds) -> bool:
+    return any([FLOAT32_PRODUCTS[device_type, kind].is_needed() for kind in kinds if device_type in ("cpu", "cuda")])  # noqa: C419
+
+
+def _eagerly(kinds: Kinds, device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    switches, first = [FLOAT32_PRODUCTS[device.type, kind] for kind in kinds], next_node_number()
+    with _held(switches):
+        result = function(*args, **kwargs)
+    _guard_nodes(switches, result, first)
+    return result
+
+
+def _held(switches: Sequence[FullPrecision]) -> ExitStack:
+    stack = ExitStack()
+    for switch in switches:
+        stack.enter_context(switch)
+    return stack
+
+
+def _guard_nodes(switches: Sequence[FullPrecision], results: Any, first: int) -> None:
+    for node in nodes_since(first, results) if torch.is_grad_enabled() else ():
+        name = node.name()
+        is_users = hasattr(node, "apply") and not name.startswith(("Estimated", "ThreeMatmuls"))
+        if is_users or _MULTIPLYING_NODE.search(name):
+            guard = _NodeGuard(switches)
+            node.register_prehook(guard.before)
+            node.register_hook(guard.after)
+
+
+class _NodeGuard:
+    """Holds the switches off while one autograd node runs. If that raises, they come back when the node is freed."""
+
+    def __init__(self, switches: Sequence[FullPrecision]) -> None:
+        self._switches, self._first = switches, 0
+        self._hold: ExitStack | None = None
+
+    def before(self, _: Any) -> None:
+        self._first, self._hold = next_node_number(), self._hold or _held(self._switches)
+
+    def after(self, gradients: Any, _: Any) -> None:
+        self.__del__()
+        _guard_nodes(self._switches, gradients, self._first)  # for second derivatives
+
+    def __del__(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.close()
+
+
+class _Matmul(torch.autograd.Function):
+    """Of tensors with at least two axes."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return products.float_matmul(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            products.float_matmul(gradient, b.mT).sum_to_size(a.shape) if for_a else None,
+            products.float_matmul(a.mT, gradient).sum_to_size(b.shape) if for_b else None,
+        )
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = _Matmul.apply(x.reshape(-1, x.shape[-1]), weight.T).view(*x.shape[:-1], weight.shape[0])
+    return y if bias is None else y + bias
+
+
+def _convolve(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """The settings are all given, as torch's layers give them."""
+    is_transposed, dims = "transpose" in name, weight.dim() - 2
+    if is_transposed:
+        stride, padding, output_padding, groups, dilation = settings
+    else:
+        (stride, padding, dilation, groups), output_padding = settings, 0
+    sizes = [
+        [each] * dims if isinstance(each, int) else list(each) for each in (stride, padding, dilation, output_padding)
+    ]
+    batch = x if x.dim() == weight.dim() else x[None]
+    y = torch.ops.qgrad.convolution(batch, weight, bias, *sizes[:3], is_transposed, sizes[3], groups)
+    return y if x.dim() == weight.dim() else y[0]
+
+
+_CONVOLUTIONS = {f"conv{kind}{dims}d": count for kind, count in (("", 7), ("_transpose", 8)) for dims in (1, 2, 3)}
+_OTHER_PRODUCTS = (
+    *("linear", "addmm", "baddbmm", "addbmm", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "bilinear"),
+    *("tensordot", "multi_head_attention_forward", "scaled_dot_product_attention"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
+)
+_PRODUCTS = {name: name for name in (*_CONVOLUTIONS, *_OTHER_PRODUCTS)}
+
+
+class _ByOperators(TorchFunctionMode):
+    """For the compiler. A product without an operator breaks the graph and runs eagerly, if TF32 is on."""
+
+    def __init__(self, kinds: Kinds, device: torch.device) -> None:
+        super().__init__()
+        self.kinds, self.device = kinds, device
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _PRODUCTS.get(getattr(function, "__name__", ""), ""), kwargs or {}
+        # The compiler compiles again when the switch of matmuls changes, but not for that of convolutions.
+        if not name or not (name in _CONVOLUTIONS or _is_reduced(self.device.type, self.kinds[:1])):
+            return function(*args, **kwargs)
+        if not kwargs and all(each.dtype is torch.float32 for each in args[:2] if isinstance(each, Tensor)):
+            if len(args) == _CONVOLUTIONS.get(name) and not isinstance(args[4], str):
+                return _convolve(name, *args)
+            if name == "linear" and args[1].dim() == 2:
+                return _linear(*args)
+            if name == "addmm":
+                return _Matmul.apply(args[1], args[2]) + args[0]
+            if name in ("matmul", "__matmul__", "mm", "bmm") and min(args[0].dim(), args[1].dim()) > 1:
+                return _Matmul.apply(*args)
+        if not _is_reduced(self.device.type, self.kinds):
+            return function(*args, **kwargs)
+        return _outside_the_graph(self.kinds, self.device, function, args, kwargs)
+
+
+_outside_the_graph = never_compiled(_eagerly)
