@@ -14,6 +14,9 @@ from qgrad.codecs.names.building import codec
 from qgrad.codecs.wrappers.square import Square
 from qgrad.common.tables import format_table
 from qgrad.kernels import backends, dispatch
+from qgrad.kernels.products import cards
+from qgrad.kernels.products.checks import is_usable
+from qgrad.nn import Rule, quantize_model
 from qgrad.optim import quantize_optimizer
 
 CODECS = (
@@ -55,6 +58,7 @@ def _examine(device: torch.device, say: Callable[[str], object]) -> bool:
         x = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device)
         with warnings.catch_warnings(action="ignore"):
             run_every_operation(x[:64, :64].contiguous())
+            carriers = [each for each in cards.card_of(device).carriers if is_usable(each, device)]
             rows = [] if is_interpreted else [_timings(each, x) for each in CODECS]
         assert selection.probe is not None
         failures = [f"  {who} {operation}: {why}" for (who, operation, _), why in selection.probe.failures.items()]
@@ -66,6 +70,7 @@ def _examine(device: torch.device, say: Callable[[str], object]) -> bool:
         )
     else:
         say("Every kernel gives the bits of the portable one on the CPU.")
+    say(f"Recipes multiply in: {', '.join([*carriers, 'float32'])}.")
     if is_interpreted:
         say("Triton's interpreter runs them, so they are not timed.")
     else:
@@ -96,6 +101,9 @@ def run_every_operation(x: Tensor) -> None:
     for name in ("fp16", "q8.16:sr"):
         element = codec(name).element  # type: ignore[attr-defined]
         dispatch.matmul(x[None, :, :8], x[None, :8], element(torch.float64), element(x.dtype), 4, 0)
+    for recipe, card in (("fp8", "h100"), ("fp8_blocks", "ada"), ("nvfp4", "a100")):
+        layer = quantize_model(torch.nn.Linear(16, 16), Rule(matmuls=recipe, accumulate=card)).to(x.device)
+        layer(x[:16, :16].clone().requires_grad_()).backward(x[:16, :16])
 
 
 def _timings(name: str, x: Tensor) -> list[str]:

@@ -1,11 +1,14 @@
+import contextlib
 import gc
 import json
 import os
 
 import pytest
 import torch
+from card import pretend_card
 from hypothesis import HealthCheck, settings
 
+from qgrad.kernels import backends
 from qgrad.kernels.backends import using
 from qgrad.kernels.interface import PARAMETERS
 from qgrad.kernels.products.miniatures import tensors_in
@@ -139,6 +142,18 @@ def backend(request):
         request.getfixturevalue(request.param)
     with using(request.param, probe=False):
         yield request.param
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Call it with a card's name, and the CPU is that card from then on. It returns the stand-in for its library."""
+    with contextlib.ExitStack() as stack:
+
+        def become(name):
+            stack.enter_context(using(backends.selection.choice, probe=backends.selection.probe is not None))
+            return pretend_card(monkeypatch, name)
+
+        yield become
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """Helpers that several test files share."""
 
+import contextlib
 import math
+import sys
 
 import torch
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+CPU_SWITCHES = [torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn]
 DETERMINISTIC = ["nearest", "nearest_away", "toward_zero", "floor", "ceil", "nearest_up"]
 
 
@@ -17,6 +20,43 @@ def assert_same(actual, expected):
     assert same.all(), (
         f"at {wrong.tolist()}: {actual.flatten()[wrong].tolist()} != {expected.flatten()[wrong].tolist()}"
     )
+
+
+def assert_all_same(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same(ours, theirs)
+
+
+def step(layer, x, gradient, seed=0):
+    """The output, the input's gradient and the parameters' gradients."""
+    torch.manual_seed(seed)
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), gradient)
+
+
+@contextlib.contextmanager
+def float32_precision(precision, switches=CPU_SWITCHES):
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = precision
+    try:
+        yield
+    finally:
+        for switch, setting in zip(switches, before, strict=True):
+            switch.fp32_precision = setting
+
+
+def python_calls(call):
+    """The names of the Python functions that run when `call` is repeated."""
+    names = []
+    call(), call()
+    sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
 
 
 def on_grid(x, frac_bits):

@@ -52,7 +52,7 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
 
 
 @dataclass
-class _AbsentDriver:
+class AbsentDriver:
     """As much of a driver as compiling needs."""
 
     name: str
@@ -70,7 +70,7 @@ class _AbsentDriver:
 def compiled(launch: Launch, target: str) -> Any:
     """The kernel as Triton would specialise and compile it for that launch."""
     options = runtime.exact_options(is_amd=TARGETS[target].backend == "hip")
-    with mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(target)):
+    with mock.patch.object(triton.runtime.driver, "_active", AbsentDriver(target)):
         return launch.kernel.warmup(*launch.arguments, grid=(1,), num_warps=launch.warps, **options)
 
 

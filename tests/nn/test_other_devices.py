@@ -113,6 +113,13 @@ def test_a_quantizer_placed_after_the_move_follows_its_input():
     assert devices_in(quantizer) == {"meta"}
 
 
+@pytest.mark.parametrize("kind", [nn.Linear, nn.ReLU])
+def test_a_replacement_joins_the_models_device(kind):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.BatchNorm1d(2)).to("meta")
+    qgrad.quantize_model(model, qgrad.Policy(replace={kind: lambda _: nn.PReLU()}))
+    assert nn.PReLU in map(type, model) and all(each.is_meta for each in model.parameters())
+
+
 def test_a_frozen_range_is_read_once_until_it_changes():
     block = nn.Sequential(nn.Sequential(nn.Linear(4, 4)))
     rules = {"block": Rule(match="0", output="uint8")}

@@ -47,7 +47,7 @@ class Call(NamedTuple):
 def _rounder(call: Call, weight: Tensor, is_forward: bool) -> Rounder:
     cache = None if is_compiling() or call.matmuls.carrier != "auto" else call.matmuls.weight_cache
     cache = cache if cache is not None and call.is_parameter and cache.takes(weight) else None
-    wide = torch.promote_types(weight.dtype, torch.float32)
+    wide = torch.float64 if weight.dtype is torch.float64 else torch.float32
     return Rounder(weight if call.is_parameter else None, wide, call.training, cache, is_forward)
 
 

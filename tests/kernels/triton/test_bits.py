@@ -95,6 +95,12 @@ def test_layouts_and_dtypes(device, name, layout, dtype):
     assert_as_portable(device, all_of(qgrad.codec(name), 1), layouts(x)[layout])
 
 
+@pytest.mark.parametrize("name", ["nf4", "dyn8", "mxfp4", "nvfp4", "uint4@64", "e4m3", "int8@channel"])
+def test_codes_of_4_and_8_bits_are_decoded_by_words(device, launched, name):
+    assert_as_portable(device, all_of(qgrad.codec(name)), values(40, 128, dtype=torch.bfloat16))
+    assert "decode_words_kernel" in launched
+
+
 def test_an_expanded_tensor_and_one_in_place(device):
     codec = qgrad.codec("int4@8:sr")
 

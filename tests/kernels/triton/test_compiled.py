@@ -12,14 +12,15 @@ import pytest
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
+PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
 
 
-def outside_the_interpreter(*arguments):
+def outside_the_interpreter(*arguments, script="compile_all.py"):
     environment = {
         name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "QGRAD_BACKEND")
     }
-    command = [sys.executable, Path(__file__).with_name("compile_all.py"), *arguments]
-    done = subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    done = subprocess.run(command, env=environment | {"PYTHONPATH": PATH}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 
@@ -27,7 +28,7 @@ def outside_the_interpreter(*arguments):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_compiles_exactly_without_spills_and_with_wide_loads(target):
     found = outside_the_interpreter("faults", target)
-    source = "".join(path.read_text() for path in (ROOT / "qgrad/kernels/triton").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "qgrad/kernels/triton").rglob("*.py"))
     assert {each["kernel"] for each in found} == set(re.findall(r"def (\w+_kernel)\(\s*\w+: tl", source))
     assert [each for each in found if each["faults"]] == []
 
@@ -44,3 +45,14 @@ def test_a_sweep_over_widths_runs_one_kernel():
 
 def test_the_probe_reaches_the_kernel_of_the_real_call():
     assert outside_the_interpreter("unprobed") == []
+
+
+def test_a_repeated_coding_makes_at_most_25_python_calls():
+    names = "q4.12", "q4.12:sr", "e4m3", "mxfp8", "int8", "nf4"
+    found = outside_the_interpreter("calls", *names, script="without_a_driver.py")
+    assert max(map(len, found.values())) <= 25 - 5  # Triton's real launcher makes up to five more
+
+
+def test_a_kept_kernel_is_launched_as_triton_would_launch_it():
+    compared, different = outside_the_interpreter("kept_launches", script="without_a_driver.py")
+    assert compared > 30 and different == []

@@ -108,6 +108,26 @@ def test_the_mask_of_a_quantizer_comes_from_the_same_pass(device, launched):
     assert (x.grad.tolist(), launched) == ([1, 0], ["round_kernel"])
 
 
+@pytest.mark.parametrize(("recipe", "most"), [("fp8", 8), ("fp8_current", 9), ("mxfp8", 6), ("nvfp4", 12)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_linear_layer_is_one_kernel_an_operand_and_its_three_products(watched, device, card, recipe, most, dtype):
+    library = [] if device.type == "cuda" else card("h100").calls
+    layer = qgrad.quantize_model(torch.nn.Linear(64, 32, bias=False, device=device), qgrad.Rule(matmuls=recipe))
+    x, gradient = (torch.randn(48, width, device=device, dtype=dtype) for width in (64, 32))
+
+    def step():
+        library.clear()
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype is torch.bfloat16):
+            y = layer(x.requires_grad_())
+        torch.autograd.grad(y, (x, layer.weight), gradient)
+
+    ops, launches = watched(step)
+    on_the_device = [
+        name for name in ops.computed if name not in ("random_", "_local_scalar_dense")
+    ]  # keys are the host's
+    assert len(library + on_the_device) == 3 and 3 + launches <= most
+
+
 def test_the_quantized_mlp_step_launches_at_most_twice_the_kernels(device):
     counts = []
     for step in mlp_steps(device, hidden=(16, 16), batch=4):  # the counts do not depend on the sizes

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_all_same, assert_same, step
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -18,19 +18,6 @@ from qgrad.kernels import dispatch
 
 RECIPES = ["bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4_nearest"]
 LOSSLESS = Matmuls(output=("fp32", "fp32"), input_grad=("fp32", "fp32"), weight_grad=("fp32", "fp32"))
-
-
-def step(layer, x, gradient, seed=0):
-    """The output, the input's gradient and the parameters' gradients."""
-    torch.manual_seed(seed)
-    x = x.detach().requires_grad_()
-    y = layer(x)
-    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), gradient)
-
-
-def assert_all_same(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(ours, theirs)
 
 
 def whole_numbers(*shape):
