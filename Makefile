@@ -13,7 +13,7 @@ run: .venv/installed
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
 
-test-slow: .venv/installed-test
+test-slow: .venv/installed-test .venv/triton-3.6
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 test-gpu:
@@ -51,6 +51,10 @@ $(BIN)/python:
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install -e .
 	touch $@
+
+# torch 2.11's Triton, beside the newest. It has no wheels for other systems, where its test is skipped.
+.venv/triton-3.6: | $(BIN)/python
+	[ "$$(uname)" != Linux ] || $(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
 
 # Only the extra's own requirements: asking pip for .[extra] would compile the extension again.
 .venv/installed-%: pyproject.toml | .venv/installed

@@ -1,7 +1,8 @@
 """Lets the CPU stand in for a GPU with tensor cores.
 
-torch's narrow products are replaced by ones that refuse what an H100 refused, and add as the card adds. So is `tl.dot`
-in Triton's interpreter. The sums come from `card_matmul`, which tests/kernels/products holds against a real card's.
+torch's narrow products are replaced by ones that refuse what an H100 refused, and add as the card adds. So are `tl.dot`
+and the casts to FP8 in Triton's interpreter. The sums come from `card_matmul`, which tests/kernels/products holds
+against a real card's.
 """
 
 import contextlib
@@ -115,6 +116,22 @@ class StandIn:
         return TensorHandle(y[0].numpy(), tl.float32)
 
 
+def converted(stock, builder, source, target, rounding):
+    """The interpreter's `create_fp_to_fp`, whose own casts of FP8 are not the card's."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    dtypes = {tl.float8e4nv: FP8[0], tl.float8e5: FP8[1]}
+    with _disable_current_modes():
+        x = torch.from_numpy(np.array(source.data))
+        if (dtype := dtypes.get(target.scalar)) is not None:
+            largest = torch.finfo(dtype).max
+            return TensorHandle(x.clamp(-largest, largest).to(dtype).view(torch.uint8).numpy(), target.scalar)
+        if (dtype := dtypes.get(source.dtype.scalar)) is not None:
+            return TensorHandle(x.view(dtype).float().numpy(), target.scalar)
+    return stock(builder, source, target, rounding)
+
+
 def pretend_card(patch, card):
     """Make the CPU a `Card`, or the one of that name. Enter a fresh `backends.using` first: it keeps the plans."""
     stand_in = StandIn(cards.CARDS[card] if isinstance(card, str) else card)
@@ -126,6 +143,7 @@ def pretend_card(patch, card):
     if "triton.runtime.interpreter" in sys.modules:
         builder = sys.modules["triton.runtime.interpreter"].InterpreterBuilder
         patch.setattr(builder, "create_dot", lambda _, *arguments: stand_in.dot(*arguments))
+        patch.setattr(builder, "create_fp_to_fp", lambda *call, stock=builder.create_fp_to_fp: converted(stock, *call))
     return stand_in
 
 

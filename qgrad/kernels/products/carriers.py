@@ -95,6 +95,12 @@ def values_of(element: Element) -> Values:
     return Values(max(odd_parts).bit_length(), min((top & -top) / bottom for top, bottom in ratios), largest)
 
 
+def fp8_dtype_of(element: Element) -> str | None:
+    """The name of the float8 dtype that has the range and the precision of a saturating format, if there is one."""
+    is_fit = isinstance(element, Float) and element.overflow == "saturate"
+    return _FP8_DTYPES.get(values_of(element)) if is_fit else None
+
+
 def with_block_scales(element: Element) -> Values | None:
     """Those values times any of the format's block scales. None for float32 scales, which leave no short values."""
     own = values_of(element)
@@ -170,8 +176,8 @@ def _cast(carrier: str, rounding: Rounding, dtype: str) -> Cast | None:
         )
     scales_stay_outside = scales_stay_outside and (not has_blocks or rounding.scale == SPAN)
     if carrier == "fp8":
-        is_fp8 = isinstance(element, Float) and values in _FP8_DTYPES and element.overflow == "saturate"
-        return Cast(*rounding, _FP8_DTYPES[values], padding=16) if is_fp8 and scales_stay_outside else None
+        fp8 = fp8_dtype_of(element)
+        return Cast(*rounding, fp8, padding=16) if fp8 and scales_stay_outside else None
     dtype, room = _FLOAT_CARRIERS[carrier]
     scaled = with_block_scales(element)
     # A two-level operand is its round trip over the tensor's scale, and only a cast takes off that division's error.

@@ -126,8 +126,9 @@ def _decide(
     (form, record), count = record_of(text, device), math.prod(shape)
     starts, run = section_starts(element, count, groups)[:2], _values_per_group(shape, grouping)
     if element.bits in (4, 8) and run % 8 == 0 and starts[1] % 4 == 0 and count < 2**30:
-        sizes = count // 8, run // 8, _OCTETS, element.bits
-        return decode_words_kernel, kept_launch(-(-count // TILE_VALUES), *starts, *sizes, form), record
+        octets = _OCTETS // 2 if element.scale_rule == "affine" else _OCTETS  # zero points take registers
+        sizes = count // 8, run // 8, octets, element.bits
+        return decode_words_kernel, kept_launch(-(-count // (8 * octets)), *starts, *sizes, form), record
     return decode_kernel, kept_launch(programs, *starts, walk, tile, form), record
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from card import pretend_card
 from support import any_floats, assert_same
 
 import qgrad
@@ -70,7 +71,8 @@ def carried(cast, x):
 
 
 @pytest.mark.parametrize(("name", "square", "width", "card", "carrier"), CASES)
-def test_a_carrier_holds_the_codecs_values(backend, name, square, width, card, carrier):
+def test_a_carrier_holds_the_codecs_values(backend, monkeypatch, name, square, width, card, carrier):
+    pretend_card(monkeypatch, card)
     found, cast = cast_for(name, square, width, card)
     x = torch.randn(37, 150) ** 3
     x[5], x[9, 17], x[20, 140] = 0, math.nan, -math.inf
@@ -91,7 +93,8 @@ def test_a_carrier_holds_the_codecs_values(backend, name, square, width, card, c
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "square", "width", "card", "carrier"), CASES)
-def test_triton_writes_the_same_bits_for_any_values_and_layout(triton, name, square, width, card, carrier):
+def test_triton_writes_the_same_bits_for_any_values_and_layout(triton, monkeypatch, name, square, width, card, carrier):
+    pretend_card(monkeypatch, card)
     _, cast = cast_for(name, square, width, card)
     wild, whole = any_floats(3000)[: 2 * 20 * 33].view(2, 20, 33), torch.randn(1, 128, 128).bfloat16()
     for x in (wild, whole.mT, torch.randn(1, 1, 1).half(), torch.randn(1, 1, 40).expand(1, 9, 40)):

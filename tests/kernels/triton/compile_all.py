@@ -1,20 +1,30 @@
 """Compiles kernels outside the interpreter, and prints as JSON what the named function finds."""
 
+import collections
+import itertools
 import json
 import re
 import sys
 from unittest import mock
 
+import ir_runner
+import pytest
 import torch
 import triton
 import triton.language as tl
+from card import StandIn, pretend_card
+from support import step
 
 import qgrad
 from experiments.benchmarks import assembly
 from qgrad.codecs.wrappers.ranged import Ranged
 from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
+from qgrad.kernels import triton as kernels
+from qgrad.kernels.backends import using
 from qgrad.kernels.miniatures import Miniature
+from qgrad.kernels.probe import same_bits
+from qgrad.kernels.products import cards
 from qgrad.kernels.triton import runtime
 
 X = torch.zeros(256, 1024)
@@ -42,6 +52,46 @@ def fused(kind, dtype=torch.float32, settings=None, **options):
         optimizer.step()
 
     return step
+
+
+CARD = ["h100"]
+"""That of the target."""
+
+
+def layer(recipe, card=None, rows=256, inputs=256, outputs=256):
+    """The results of a linear layer's step under autocast; under delayed scaling, of two."""
+
+    def steps():
+        torch.manual_seed(0)
+        model, results = qgrad.quantize_model(torch.nn.Linear(inputs, outputs), qgrad.Rule(matmuls=recipe)), []
+        with pytest.MonkeyPatch.context() as patch, torch.autocast("cpu", torch.bfloat16):
+            pretend_card(patch, card or CARD[0])
+            for seed in range(2 if recipe == "fp8" else 1):
+                results += step(model, *(torch.randn(rows, width).bfloat16() for width in (inputs, outputs)), seed)
+        return [*results, *(x.float() for x in model.buffers())]
+
+    return steps
+
+
+def under_a_card(dtype, name, card, rows=48, depth=256):
+    def multiply():
+        torch.manual_seed(0)
+        a, b = torch.randn(2, rows, depth).to(dtype)
+        with pytest.MonkeyPatch.context() as patch:
+            pretend_card(patch, card)
+            return [qgrad.matmul(a, b.T, name, addend=torch.randn(rows, rows))]
+
+    return multiply
+
+
+def decoding(name):
+    def decode():
+        torch.manual_seed(0)
+        with using("native"):
+            packed = qgrad.codec(name).encode(torch.randn(16, 256))
+        return [packed.decode()]
+
+    return decode
 
 
 EIGHT_BITS = {"default": "dyn8", "second_moments": "udyn8:sr"}
@@ -92,6 +142,29 @@ OTHERS = {
     "fixed-point accumulator": lambda: qgrad.matmul(X.half(), X.T.half(), "q8.16:wrap:sr", key=1),
 }
 
+ONE = torch.zeros(1)
+ONE_VALUE = {
+    **{
+        f"one value in {name}": packing(name, ONE)
+        for name in ("q4.4:sr", "nvfp4", "sign", {"kind": "smaq", "min_size": 0}, "s2fp8")
+    },
+    **{f"one value through {name}": round_trip(name, ONE) for name in ("ternary", "int8:mse", "s2fp8")},
+    "a layer of one value": layer("fp8", rows=1, inputs=1, outputs=1),
+    "a card's sum of one value": under_a_card(torch.half, "v100", "a100", 1, 1),
+    "tensor cores on one value": under_a_card(torch.half, "a100", "a100", 1, 1),
+}
+PRODUCTS = {
+    **{f"the recipe {name}": layer(name) for name in ("fp8", "fp8_rowwise", "fp8_blocks", "int8", "mxfp8", "nvfp4")},
+    "blocks without FP8": layer("fp8_blocks", "a100"),
+    "a ragged layer": layer("mxfp4", rows=100, inputs=300, outputs=130),
+    **{f"{name} by words": decoding(name) for name in ("nf4", "uint8@64")},
+    "another card's FP8 sums": under_a_card(torch.float8_e4m3fn, "ada", "a100"),
+    "tensor cores in TF32": under_a_card(torch.float32, "a100", "a100", 100, 300),
+}
+WITH_FP8 = {
+    f"tensor cores as {name}": under_a_card(torch.float8_e4m3fn, name, "h100") for name in ("h100", "h100:fast")
+}
+
 # float64's log2 and exp2 are library routines, which get their accuracy from a fused multiply-add.
 LIBRARY = re.compile(r"fma\.rn\.f64|rcp\.approx\.ftz\.f64")
 
@@ -127,15 +200,48 @@ def amd_faults(kernel, takes_logarithms):
 def faults(target):
     """What is wrong with each launch of the cases above."""
     is_amd, found = target.startswith("gfx"), []
-    for case, call in (CONTIGUOUS | OTHERS).items():
+    CARD[0] = {"sm_80": "a100", "sm_90": "h100", "sm_100": "b200"}.get(target, cards._AMD)
+    for case, call in (CONTIGUOUS | OTHERS | PRODUCTS | (WITH_FP8 | ONE_VALUE if target == "sm_90" else {})).items():
         for launch in assembly.launches_of(call):
             kernel = assembly.compiled(launch, target)
             wrong = (amd_faults if is_amd else nvidia_faults)(kernel, "s2fp8" in case)
+            wrong = [each for each in wrong if case not in ONE_VALUE or "STACK" not in each]  # it costs no time there
             wide = r"_load_dwordx4" if is_amd else r"ld\.global\.(?:v4\.b32|v2\.b64|v8\.b32|v4\.b64)"
             if case in CONTIGUOUS and not re.search(wide, kernel.asm["amdgcn" if is_amd else "ptx"]):
                 wrong.append("no 128-bit load")
             found.append({"case": case, "kernel": launch.kernel.__name__, "faults": wrong})
     return found
+
+
+def miscompiled():
+    """The cases whose results differ from the CPU's when the kernels' compiled IR is run."""
+
+    def dot(a, b, total, text):
+        promotes = "maxNumImpreciseAcc = 128" in text
+        return StandIn(cards.card_of(a.device)).sums(a[None], b[None], total[None], promotes=promotes)[0]
+
+    def run_kernel(kernel, decided, *first):
+        launch = assembly.Launch(kernel, decided.programs, (*first, *decided.fixed), decided.warps)
+        ir_runner.run(assembly.compiled(launch, "sm_90"), launch, dot)
+
+    wrong = []
+    for case, call in (PRODUCTS | WITH_FP8).items():
+        with using("native"):
+            expected = call()
+        with (
+            mock.patch.object(runtime, "run_kernel", run_kernel),
+            mock.patch.object(kernels, "supports", lambda operation, device, in_float64: not in_float64),
+            using("triton", probe=False),
+        ):
+            found = call()
+        is_close = case == "blocks without FP8"  # which the CPU adds in float32
+        if not all(map(close_in_norm if is_close else same_bits, found, expected)):
+            wrong.append(case)
+    return wrong
+
+
+def close_in_norm(actual, expected):
+    return torch.dist(actual.float(), expected.float()) < 2**-9 * expected.float().norm()
 
 
 @triton.jit
@@ -151,6 +257,10 @@ def careless(target):
     return (amd_faults if target.startswith("gfx") else nvidia_faults)(kernel, False)
 
 
+def version():
+    return triton.__version__
+
+
 def kernels_of(call):
     return tuple(assembly.compiled(launch, "sm_90").hash for launch in assembly.launches_of(call))
 
@@ -163,11 +273,13 @@ def sweeps():
         "integers": [f"uint{bits}@channel" for bits in (1, 3, 8, 16)],
         "codebooks": ["nf4@64", "dyn4@64", "dyn8@64"],
     }
-    return {
-        f"{family}, {way.__name__}": len({kernels_of(way(name)) for name in names})
-        for family, names in families.items()
-        for way in (round_trip, packing)
-    }
+    found = collections.defaultdict(set)
+    for (family, names), way in itertools.product(families.items(), (round_trip, packing)):
+        for name in names:
+            bits = qgrad.codec(name).bits
+            own_decoder = f", {bits} bits" * (way is packing and bits in (4, 8))
+            found[f"{family}, {way.__name__}{own_decoder}"].add(kernels_of(way(name)))
+    return {group: len(kernels) for group, kernels in found.items()}
 
 
 def unprobed():

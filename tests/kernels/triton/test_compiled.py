@@ -12,15 +12,16 @@ import pytest
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
+OLDEST_TRITON = ROOT / ".venv/triton-3.6"
 PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
 
 
-def outside_the_interpreter(*arguments, script="compile_all.py"):
+def outside_the_interpreter(*arguments, script="compile_all.py", path=PATH):
     environment = {
         name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "QGRAD_BACKEND")
     }
     command = [sys.executable, Path(__file__).with_name(script), *arguments]
-    done = subprocess.run(command, env=environment | {"PYTHONPATH": PATH}, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 
@@ -33,10 +34,22 @@ def test_every_kernel_compiles_exactly_without_spills_and_with_wide_loads(target
     assert [each for each in found if each["faults"]] == []
 
 
+@pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="make test-slow installs it")
+def test_every_kernel_compiles_under_triton_3_6_too():
+    path = os.pathsep.join([str(OLDEST_TRITON), PATH])
+    assert outside_the_interpreter("version", path=path).startswith("3.6")
+    assert [each for each in outside_the_interpreter("faults", "sm_90", path=path) if each["faults"]] == []
+    assert outside_the_interpreter("miscompiled", path=path) == []
+
+
 @pytest.mark.parametrize(("target", "expected"), [("sm_90", ["div.full", "fma"]), ("gfx942", ["fused"])])
 def test_the_search_for_faults_finds_those_of_tritons_defaults(target, expected):
     found = " ".join(outside_the_interpreter("careless", target))
     assert all(fault in found for fault in expected), found
+
+
+def test_the_compiler_reads_the_products_kernels_as_the_interpreter_does():
+    assert outside_the_interpreter("miscompiled") == []
 
 
 def test_a_sweep_over_widths_runs_one_kernel():

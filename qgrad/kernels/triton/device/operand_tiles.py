@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
     padded_rows: int
     padded_depth: int
     source: tuple[int, ...]
-    values: tuple[int, ...]
+    target: tuple[int, ...]  # not `values`, which a tuple of Triton's has already
     scales: tuple[int, ...]
     logical: tuple[int, ...]
 
@@ -39,9 +39,14 @@ def _within(row: tl.tensor, at: tl.tensor, rows: tl.tensor, depth: tl.tensor, TI
 
 
 @device_function
+def _hidden_zero(counts: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
+    """Added to a stride, it hides the alignment that the compiler needs for vectors."""
+    return tl.minimum(counts[0], 0) if TILING.is_scattered else 0
+
+
+@device_function
 def read(
     source: tl.tensor,
-    pitch: tl.tensor,
     counts: tl.tuple,
     geometry: tl.tuple,
     signs: tl.tensor,
@@ -52,11 +57,7 @@ def read(
     steps = memory.unravel(memory.program(TILING.wide), (counts[0] >> 1, counts[1] >> 1, 1))
     row = steps[0 if TILING.is_across else 1] * TILING.rows + tl.arange(0, TILING.rows)[:, None]
     at = steps[1 if TILING.is_across else 0] * TILING.depth + tl.arange(0, TILING.depth)[None, :]
-    stride = geometry.source[2]
-    if TILING.is_across and TILING.block_rows == 1 and (TILING.block or TILING.stages):
-        # The same number, but of unknown alignment. Without vector loads a thread gets a whole block, and not a value
-        # of each of eight, whose scales it would all have to derive.
-        stride = pitch
+    stride = geometry.source[2] + _hidden_zero(counts, TILING)
     pointers = source + steps[2] * geometry.source[0] + row * geometry.source[1] + at * stride
     x = memory.load_floats(pointers, _within(row, at, geometry.rows, geometry.depth, TILING))
     if TILING.stages:
@@ -104,6 +105,12 @@ def _fp8_bytes(y: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def _converted(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The card's own instruction, which rounds to nearest even and saturates."""
+    return x.to(tl.float8e4nv if DTYPE == "float8_e4m3fn" else tl.float8e5, fp_downcast_rounding="rtne")
+
+
+@device_function
 def _logical_index(tile: tl.tuple, geometry: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
     _, batch, row, at = tile
     SIDE: tl.constexpr = TILING.block_rows
@@ -139,6 +146,7 @@ def write(
     latest: tl.tensor,
     key: tl.tensor,
     key_at: tl.tensor,
+    counts: tl.tuple,
     geometry: tl.tuple,
     TILING: tl.constexpr,
     FORM: tl.constexpr,
@@ -167,11 +175,18 @@ def write(
     inside = one
     if TILING.holds_block_scales:
         inside = scales.e4m3_value(scale[0]) if FORM.rule == "two_level" else scale[2]
-    y = tl.reshape(formats.round_trip(ready, threshold, inside, record, FORM), (TILING.rows, TILING.depth))
+    if TILING.converts_to == TILING.dtype:
+        y = ready  # it is rounded as it is stored
+    elif TILING.converts_to != "none":
+        y = formats.scaled_back(_converted(ready, TILING.converts_to).to(tl.float32), inside, record, FORM)
+    else:
+        y = formats.round_trip(ready, threshold, inside, record, FORM)
+    y = tl.reshape(y, (TILING.rows, TILING.depth))
     if not TILING.is_whole:
         y = tl.where((row < geometry.rows) & (at < geometry.run_depth), y, 0.0)
 
-    pointers = values + batch * geometry.values[0] + row * geometry.values[1] + at * geometry.values[2]
+    stride = geometry.target[2] + (0 if values.dtype.element_ty == tl.uint8 else _hidden_zero(counts, TILING))
+    pointers = values + batch * geometry.target[0] + row * geometry.target[1] + at * stride
     is_there = _within(row, at, geometry.padded_rows, geometry.padded_depth, TILING)
     if TILING.dtype == "int8":
         tl.store(pointers, (tl.where(y == y, y, 0.0) * number(record, "per_step")).to(tl.int8).to(tl.uint8), is_there)
@@ -180,7 +195,9 @@ def write(
         places = target.to(tl.pointer_type(tl.int32)) + batch * geometry.padded_rows + row
         tl.atomic_max(places, own, row < geometry.rows, sem="relaxed")
     else:
-        if values.dtype.element_ty == tl.uint8:
+        if TILING.converts_to == TILING.dtype:
+            tl.store(pointers, _converted(y, TILING.dtype).to(tl.uint8, bitcast=True), is_there)
+        elif values.dtype.element_ty == tl.uint8:
             tl.store(pointers, _fp8_bytes(y, TILING.dtype), is_there)
         else:
             memory.store_floats(pointers, y, is_there)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from qgrad.kernels.formats import Table, parse_format
 from qgrad.kernels.portable.products import carrying
-from qgrad.kernels.products.carriers import Cast
+from qgrad.kernels.products import cards
+from qgrad.kernels.products.carriers import Cast, fp8_dtype_of
 from qgrad.kernels.products.operands import Carried, Form, Side, fast_axis, forms_of, rounded_up
 from qgrad.kernels.triton import runtime
 from qgrad.kernels.triton.device import operand_tiles
@@ -24,6 +25,7 @@ from qgrad.kernels.triton.records import record_of, with_constants
 from qgrad.kernels.triton.runtime import Launch, kept_launch, key_arguments, readable, zeros
 
 _LONGEST_RUN = 128  # of a block or a transform; a tile holds whole ones
+_DIVIDING = ("absmax", "two_level")
 _IN_STAGES = carrying.Operations(round_values, find_scales, hadamard)
 _NO_SIDE = (None, None, None, None, None, 0, None, 0, None)
 
@@ -34,7 +36,10 @@ class Tiling(NamedTuple):
     Attributes:
         rows, depth: The extents of the tile.
         is_across: The depth does not run along the source's memory.
+        is_scattered: It is read without vectors, so that a thread gets a whole block, and not a value of each of
+            eight, whose scales would each cost it divisions.
         scale: none, tensor, row or block. `block` is then the length, and `block_rows` is 1 or that too.
+        converts_to: The float8 dtype to which one instruction of the card rounds as the format does, or none.
         scales: What is written beside the values: none, tensor, row or block.
         is_whole: No tile reaches past the source or into padding.
     """
@@ -42,12 +47,14 @@ class Tiling(NamedTuple):
     rows: int
     depth: int
     is_across: bool
+    is_scattered: bool
     scale: str
     block: int
     block_rows: int
     stages: int
     gain: float
     dtype: str
+    converts_to: str
     holds_block_scales: bool
     scales: str
     is_whole: bool
@@ -55,7 +62,7 @@ class Tiling(NamedTuple):
 
 
 _UNSPECIALISED = {
-    "do_not_specialize": ["key", "signs", "other_key", "other_signs", "pitch"],
+    "do_not_specialize": ["key", "signs", "other_key", "other_signs"],
     "do_not_specialize_on_alignment": [
         *("ranges", "latest", "key_at", "signs_at"),
         *("other_ranges", "other_latest", "other_key_at", "other_signs_at"),
@@ -84,7 +91,6 @@ def carry_kernel(
     other_key_at: tl.tensor,
     other_signs: tl.int64,
     other_signs_at: tl.tensor,
-    pitch: tl.tensor,
     counts: tl.tuple,
     geometries: tl.tuple,
     FIRST: tl.constexpr,
@@ -95,13 +101,15 @@ def carry_kernel(
 ) -> None:
     """Writes the sides that have `values`. With FINDS_RANGES it raises the zeroed `ranges` of those instead."""
     if values is not None:
-        tile = operand_tiles.read(source, pitch, counts, geometries[0], signs, signs_at, FIRST)
+        tile = operand_tiles.read(source, counts, geometries[0], signs, signs_at, FIRST)
         if FINDS_RANGES:
             operand_tiles.raise_ranges(tile, ranges, geometries[0], FIRST)
         else:
-            operand_tiles.write(tile, values, scales, record, ranges, latest, key, key_at, geometries[0], FIRST, FORM)
+            operand_tiles.write(
+                tile, values, scales, record, ranges, latest, key, key_at, counts, geometries[0], FIRST, FORM
+            )
     if other_values is not None:
-        tile = operand_tiles.read(source, pitch, counts, geometries[1], other_signs, other_signs_at, SECOND)
+        tile = operand_tiles.read(source, counts, geometries[1], other_signs, other_signs_at, SECOND)
         if FINDS_RANGES:
             operand_tiles.raise_ranges(tile, other_ranges, geometries[1], SECOND)
         else:
@@ -114,6 +122,7 @@ def carry_kernel(
                 other_latest,
                 other_key,
                 other_key_at,
+                counts,
                 geometries[1],
                 SECOND,
                 OTHER_FORM,
@@ -144,6 +153,13 @@ def _fits_the_kernel(cast: Cast) -> bool:
     return element.scale_rule != "two_level" and cast.hadamard <= _LONGEST_RUN
 
 
+def _conversion_for(cast: Cast) -> str:
+    element: Any = parse_format(cast.element)
+    dtype = fp8_dtype_of(element)
+    is_plain = dtype and element.rounding == "nearest" and element.subnormals and element.specials != "fnuz"
+    return dtype if dtype and is_plain and not element.least else "none"
+
+
 def _tile(sides: Sequence[tuple[Cast, int]], fast: int) -> tuple[int, int, int]:
     """The extents across memory and along it, and the warps."""
     runs = [
@@ -152,7 +168,7 @@ def _tile(sides: Sequence[tuple[Cast, int]], fast: int) -> tuple[int, int, int]:
         if cast.square or summed != fast
     ]
     if not any(isinstance(cast.scale, int) or cast.hadamard for cast, _ in sides):
-        return 64, 64, 4
+        return 64, 64, 8 if sides[0][0].dtype == "int8" else 4
     across = max([32, *runs])
     return across, _LONGEST_RUN, across // 8
 
@@ -171,7 +187,7 @@ def _geometry(shape: tuple[int, ...], strides: tuple[int, ...], cast: Cast, summ
         padded_rows=output.values[0][1],
         padded_depth=output.values[0][2],
         source=(strides[0], strides[free], strides[summed]),
-        values=output.values[1],
+        target=output.values[1],
         scales=scales,
         logical=(width * height, outer[free], outer[summed], inner[free], inner[summed]),
     )
@@ -179,7 +195,11 @@ def _geometry(shape: tuple[int, ...], strides: tuple[int, ...], cast: Cast, summ
 
 @functools.lru_cache(maxsize=4096)
 def _decide(
-    shape: tuple[int, ...], strides: tuple[int, ...], sides: tuple[tuple[Cast, int], ...], device: torch.device
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    sides: tuple[tuple[Cast, int], ...],
+    device: torch.device,
+    has_fp8: bool,
 ) -> tuple[Launch, Launch, list[_Output]] | None:
     """The launches that find ranges and that round, and each side's output. None if the kernel cannot do them all."""
     if not all(_fits_the_kernel(cast) for cast, _ in sides):
@@ -197,7 +217,8 @@ def _decide(
     for (cast, summed), (values, scales) in zip(sides, forms, strict=True):
         form, record = record_of(cast.element, device)
         block = cast.scale if isinstance(cast.scale, int) else 0
-        has_one_range = cast.scale == "tensor" or bool(form.rule == "two_level")
+        element: Any = parse_format(cast.element)
+        has_one_range = cast.scale == "tensor" or element.scale_rule == "two_level"
         ranges = shape[0] * values[0][1] if cast.scale == "row" else int(has_one_range)
         outputs.append(_Output(values, getattr(torch, cast.dtype), scales, record, ranges))
         geometries.append(_geometry(shape, strides, cast, summed, outputs[-1]))
@@ -205,12 +226,14 @@ def _decide(
             rows=extents[-3 - summed],
             depth=extents[summed],
             is_across=summed != fast,
+            is_scattered=summed != fast and block > 0 and not cast.square and element.scale_rule in _DIVIDING,
             scale="block" if block else str(cast.scale or "none"),
             block=block,
             block_rows=block if cast.square else 1,
             stages=max(cast.hadamard.bit_length() - 1, 0),
             gain=(cast.hadamard or 1) ** -0.5,
             dtype=cast.dtype,
+            converts_to=_conversion_for(cast) if has_fp8 else "none",
             holds_block_scales=cast.holds_block_scales,
             scales="none" if scales is None else {0: "tensor", 2: "row", 3: "block"}[len(scales[0])],
             is_whole=is_whole,
@@ -218,7 +241,6 @@ def _decide(
         )
         constants += [with_constants(tiling), form]
     fixed = (
-        strides[-3 - fast],
         (2 * counts[fast] + 1, 2 * counts[-3 - fast] + 1),
         tuple(geometries),
         *(2 * constants)[:4],
@@ -229,7 +251,8 @@ def _decide(
 def carry(x: Tensor, sides: Sequence[Side]) -> list[Carried]:
     """See `interface.Backend`. Searched scales, codebooks and odd blocks take the other kernels, one after another."""
     x, device = readable(x), x.device
-    decided = _decide(x.shape, x.stride(), tuple([side[:2] for side in sides]), device)
+    has_fp8 = "fp8" in cards.card_of(device).carriers
+    decided = _decide(x.shape, x.stride(), tuple([side[:2] for side in sides]), device, has_fp8)
     if decided is None or any([side.given is not None and side.given.dim() for side in sides]):  # noqa: C419
         return carrying.carry(_IN_STAGES, x, sides)
     results: list[Carried] = []

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qgrad.kernels.products.cards import SPAN, TensorCore, least_exponent
+from qgrad.kernels.products.operands import rounded_up
 from qgrad.kernels.triton import runtime
 from qgrad.kernels.triton.device import memory
 from qgrad.kernels.triton.device.numbers import floats, is_finite, words
@@ -207,14 +208,25 @@ def card_matmul(
     return y
 
 
+def _in_whole_vectors(x: Tensor) -> Tensor:
+    """Contiguous, and with zeros up to a depth that can be loaded 16 bytes at a time. They change no sum."""
+    if not x.shape[2] % 16:
+        return readable(x).contiguous()
+    padded = x.new_zeros(*x.shape[:2], rounded_up(x.shape[2], 16))
+    padded[:, :, : x.shape[2]] = x.detach()
+    return padded
+
+
 def tensor_core_matmul(
     a: Tensor, b: Tensor, promotes: bool, addend: Tensor | None, a_scales: Tensor | None, b_scales: Tensor | None
 ) -> Tensor:
     """`card_matmul` on the GPU's own tensor cores, whatever their sums are. Unlike the library, it splits no sum."""
-    (batches, rows, depth), columns = a.shape, b.shape[2]
     y, step = _target(a, b, addend), SPAN if promotes else 128 // a.itemsize
-    side = _SIDE // 2 if step * a.itemsize > 128 else _SIDE  # or its stages would not fit a small card's shared memory
-    tensors = readable(a).contiguous(), readable(b).mT.contiguous(), y, *_by_spans(a_scales, b_scales)
+    a, b = _in_whole_vectors(a), _in_whole_vectors(b.mT)
+    (batches, rows, depth), columns = a.shape, b.shape[1]
+    is_large = step * a.itemsize > 128 or a.itemsize == 4  # for a small card's shared memory, or for the registers
+    side = _SIDE // 2 if is_large else _SIDE
+    tensors = a, b, y, *_by_spans(a_scales, b_scales)
     programs, constants = batches * -(-rows // side) * -(-columns // side), (side, _BAND, step, promotes)
     launch(dot_kernel, programs, *tensors, rows, depth, columns, *constants, addend is not None, warps=side // 16)
     return y
