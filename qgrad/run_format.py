@@ -72,6 +72,7 @@ ADDED_KEYS = (
     AddedKey("data", "separator", "\n\n", kind="text"),
     AddedKey("data", "split", "auto", kind="text"),
     AddedKey("policy.default", "carrier", "auto"),
+    AddedKey("trainer", "cuda_graph", False),
 )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -234,3 +235,11 @@ def test_the_stack_shows_that_a_checkpoint_flattens():
     for flag in (False, True):
         get_optimizer_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flag))
     assert seen == [False, False, True]
+
+
+def test_has_step_hooks():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_post_hook):
+        assert not private.has_step_hooks(optimizer)
+        with register(lambda *_: None):
+            assert private.has_step_hooks(optimizer)

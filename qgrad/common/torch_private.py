@@ -214,6 +214,13 @@ def forward_hooks(module: nn.Module, pre: bool = False) -> list[Callable[..., An
     return list((module._forward_pre_hooks if pre else module._forward_hooks).values())
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its `step` calls any, of its own or global ones."""
+    module: Any = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
 def remove_hooks(module: nn.Module, *functions: Callable[..., Any]) -> None:
     """Remove forward hooks by the function or method that they call: a handle would not follow a deep copy."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):

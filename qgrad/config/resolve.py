@@ -22,7 +22,7 @@ ROOT_KEYS = ("seed", "imports", "saved", "trainer", "exchange", "objectives", "p
 _FOR_TRAINING = [
     f"trainer.{name}"
     for name in (
-        *("epochs", "max_steps", "accumulate", "reduction", "clip_norm", "loss_scale", "compile"),
+        *("epochs", "max_steps", "accumulate", "reduction", "clip_norm", "loss_scale", "compile", "cuda_graph"),
         *("validate_every", "compare_every", "checkpoint_every", "checkpoint_minutes"),
     )
 ]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
+from qgrad.common import capture
 from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
 from qgrad.common.torch_private import after_backward, backward_task
@@ -294,6 +295,8 @@ def record_reading(
     sampled_sums: SampledSums | None = None,
 ) -> None:
     """`record`, of a coding that has been measured already. A narrow accumulator adds some of its sums."""
+    if capture.is_capturing(reading.sums.device):
+        capture.refuse("A Meter keeps its figures on the host", "Measure steps that run eagerly")
     parameter = None if parameter is None else as_optimized(parameter)
     ends = None if (limits := codec.value_range) is None else (*limits, not codec.has_fixed_range)
     coding = _Coding(site, tag, str(codec), reading, parameter, occasion, in_totals, ends, sampled_sums)

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qgrad.codecs import Codec, Packed
 from qgrad.codecs.names.building import CodecLike, optional_codec
+from qgrad.common import capture
 from qgrad.errors import SettingError, check_flag, check_whole
 from qgrad.optim.stream import stream_key
 
@@ -134,6 +135,8 @@ class GradientExchange:
 
     def _encode(self, values: Tensor, parameter: int, purpose: str) -> Packed:
         assert self._codec is not None
+        if capture.is_capturing(values.device):
+            capture.refuse("A coded exchange counts its steps and keeps its errors on the host")
         name = f"{parameter} {purpose}"
         if name in self._errors:
             values = values.add(self._errors[name].to(values.device), alpha=self.loss_scale)

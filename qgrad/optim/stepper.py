@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from qgrad.codecs import Codec
 from qgrad.codecs.already_coded import Fingerprint, Ledger
 from qgrad.codecs.coding import Coding
+from qgrad.common import capture
 from qgrad.common.sharding import whole
 from qgrad.metrics import meter
 from qgrad.metrics.site import Site
@@ -119,9 +120,7 @@ class Stepper:
 
     def coder(self, member: ParameterSettings, coding: Coding, tag: str, purpose: str = "", **options: Any) -> Coder:
         """What codes one tensor of `member` in this step, with its own key."""
-        return Coder(
-            coding, stream_key(self.seed, self.steps, member.index, tag + purpose), member.name, tag, **options
-        )
+        return Coder(coding, self._key(member, tag + purpose, coding.codec), member.name, tag, **options)
 
     def buffer_key(self, member: ParameterSettings, name: str, item: int = 0) -> int:
         """The random key of a buffer in this step."""
@@ -129,8 +128,14 @@ class Stepper:
 
     def buffer_coder(self, member: ParameterSettings, name: str, codec: Codec, item: int = 0) -> Coder:
         """What codes a buffer in this step."""
-        key = self.buffer_key(member, name, item)
+        key = self._key(member, buffer_purpose(name, item), codec)
         return Coder(Coding(codec), key, member.name, f"optimizer_{name}", keep_sign=True)
+
+    def _key(self, member: ParameterSettings, purpose: str, codec: Codec) -> Any:
+        """A number or, while qgrad records a graph, the memory that has each replay's."""
+        if capture.feed is None or not codec.may_draw_random_bits:
+            return stream_key(self.seed, self.steps, member.index, purpose)
+        return capture.feed.slot(lambda: stream_key(self.seed, self.steps, member.index, purpose))
 
     def next_gradient(self, member: ParameterSettings, loss_scale: float) -> Tensor:
         """A copy of the gradient as the next step will read it, with the same random bits. Nothing is reported."""

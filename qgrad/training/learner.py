@@ -15,7 +15,7 @@ from qgrad.codecs import Codec
 from qgrad.common.readback import read_together
 from qgrad.errors import SettingError
 from qgrad.metrics.details import Agreement
-from qgrad.nn import compress_saved
+from qgrad.nn import cached_weights, compress_saved
 from qgrad.nn.layers.shared_histories import reduce_with_gradients
 from qgrad.nn.quantizers.ranges import range_sources
 from qgrad.optim import LossScaler
@@ -24,6 +24,8 @@ from qgrad.tasks.batches import Batch
 from qgrad.tasks.objectives import Objective, empty_loss, logged_loss, training_loss
 from qgrad.training.averaging import WeightAverage
 from qgrad.training.comparison import FloatTwin
+from qgrad.training.graphs.driver import Graphs
+from qgrad.training.graphs.replayer import Replayer, tell_of_eager_steps
 from qgrad.training.machine import ranks
 from qgrad.training.machine.autocast import forward
 from qgrad.training.machine.memory import memory_figures
@@ -115,6 +117,7 @@ class Learner:
             self._compiled = torch.compile(
                 self._eager, backend="inductor" if settings.compile is True else settings.compile
             )
+        self._replayer = self._replayer_if_possible() if settings.cuda_graph else None
 
     def step(self, batches: Iterable[Batch], weights: Weights, is_measured: bool, is_compared: bool = False) -> float:
         """Learn from this rank's batches. Returns its part of the step's mean loss.
@@ -123,33 +126,12 @@ class Learner:
         """
         phase, shares = self.phase, weights.shares(of=1)
         factors = weights.shares(of=weights.examples) if self._settings.reduction == "sum" else shares
-        unread: dict[Any, Any] = {}  # each batch's loss by its number, and other figures by name
-        scale, is_compiled = 1.0 if self._scaler is None else self._scaler.scale, bool(self._settings.compile)
-        autocast = self._settings.autocast
-        twin = FloatTwin(phase.model, scale, is_compiled and not is_measured, autocast) if is_compared else None
         self.steps += 1
-        phase.optimizer.zero_grad()
-        if self._exchange is not None and self._scaler is not None:
-            self._exchange.loss_scale = self._scaler.scale
-        if self._exchange is not None:
-            self._share_buffers()
-        for number, batch in enumerate(batches, 1):
-            with self._eager.no_sync() if self._exchange is not None and number < len(shares) else nullcontext():
-                unread[number] = self._backward_beside(twin, batch, factors[number - 1], is_measured)
         self._figures = {"train/lr": float(phase.optimizer.param_groups[0].get("lr") or 0)}
-        clipped_by: Tensor | float = 1.0
-        if is_measured or self._settings.clip_norm is not None:
-            norm = self._clip()
-            unread |= {"train/grad_norm": norm} if is_measured else {}
-            if twin is not None and self._settings.clip_norm is not None:
-                clipped_by = (self._settings.clip_norm / (norm + 1e-6)).clamp(max=1)  # torch's own factor
-        compared = {} if twin is None else twin.sums(phase.optimizer, clipped_by)
-        unread |= {(name, at): each for name, sums in compared.items() for at, each in enumerate(sums.unbind())}
-        if self._scaler is not None and self._scaler.dynamic:
-            unread = read_together(unread | {"overflowed": self._scaler.find_overflow()})
-            self._scaler.step(overflowed=unread["overflowed"])
+        if self._replayer is None or is_measured or is_compared:
+            unread, compared = self._step_eagerly(batches, factors, is_measured, is_compared)
         else:
-            (self._scaler or phase.optimizer).step()
+            unread, compared = dict(enumerate(self._replayer.step(list(batches), factors), 1)), []
         if phase.scheduler is not None:
             vars(phase.optimizer)["_opt_called"] = True  # or torch warns when the loss scaler skips the first step
             phase.scheduler.step()
@@ -163,6 +145,65 @@ class Learner:
         for number, share in enumerate(shares, 1):  # `sum` rounds otherwise from Python 3.12 on
             total += read[number] * share
         return total
+
+    def _step_eagerly(
+        self, batches: Iterable[Batch], factors: Sequence[float], is_measured: bool, is_compared: bool
+    ) -> tuple[dict[Any, Any], list[str]]:
+        """Returns each batch's loss by its number and other figures by name, and the parameters that were compared."""
+        phase, settings, scale = self.phase, self._settings, 1.0 if self._scaler is None else self._scaler.scale
+        is_compiled = bool(settings.compile) and not is_measured
+        twin = FloatTwin(phase.model, scale, is_compiled, settings.autocast) if is_compared else None
+        unread: dict[Any, Any] = dict(enumerate(self._gradients(batches, factors, twin, is_measured), 1))
+        clipped_by: Tensor | float = 1.0
+        if is_measured or settings.clip_norm is not None:
+            norm = self._clip()
+            unread |= {"train/grad_norm": norm} if is_measured else {}
+            if twin is not None and settings.clip_norm is not None:
+                clipped_by = (settings.clip_norm / (norm + 1e-6)).clamp(max=1)  # torch's own factor
+        compared = {} if twin is None else twin.sums(phase.optimizer, clipped_by)
+        unread |= {(name, at): each for name, sums in compared.items() for at, each in enumerate(sums.unbind())}
+        if self._scaler is not None and self._scaler.dynamic:
+            unread = read_together(unread | {"overflowed": self._scaler.find_overflow()})
+            self._scaler.step(overflowed=unread["overflowed"])
+        else:
+            (self._scaler or phase.optimizer).step()
+        return unread, list(compared)
+
+    def _gradients(
+        self, batches: Iterable[Batch], factors: Sequence[float], twin: FloatTwin | None, is_measured: bool
+    ) -> list[Tensor]:
+        """Form them afresh, and return each batch's loss."""
+        self.phase.optimizer.zero_grad()
+        if self._exchange is not None and self._scaler is not None:
+            self._exchange.loss_scale = self._scaler.scale
+        if self._exchange is not None:
+            self._share_buffers()
+        losses, caches = [], self._settings.accumulate > 1 and not self._settings.compile
+        with cached_weights(self.phase.model) if caches else nullcontext():
+            for number, batch in enumerate(batches, 1):
+                with self._eager.no_sync() if self._exchange is not None and number < len(factors) else nullcontext():
+                    losses.append(self._backward_beside(twin, batch, factors[number - 1], is_measured))
+        return losses
+
+    def _clipped_gradients(self, batches: Sequence[Batch], factors: Sequence[float]) -> list[Tensor]:
+        losses = self._gradients(batches, factors, None, False)
+        if self._settings.clip_norm is not None:
+            self._clip()
+        return losses
+
+    def _replayer_if_possible(self) -> Replayer | None:
+        device, is_dynamic = self._settings.pick_device(), self._scaler is not None and self._scaler.dynamic
+        obstacles = {
+            f"{device} has no CUDA graphs": not Graphs.exist_on(device),
+            "Ranks send each other their gradients from Python": self._exchange is not None,
+            "A dynamic loss scale changes between steps; a fixed trainer.loss_scale would not": is_dynamic,
+            "It does not go with trainer.compile": bool(self._settings.compile),
+        }
+        if (obstacle := next(filter(obstacles.__getitem__, obstacles), None)) is not None:
+            tell_of_eager_steps(obstacle)
+            return None
+        update = None if self._scaler is None else self._scaler.step
+        return Replayer(self.phase.model, self.phase.optimizer, self._clipped_gradients, update, device)
 
     def switch(self, training: bool) -> None:
         """Set the mode of a schedule-free optimizer, which steps at one point and is judged at another."""

@@ -40,7 +40,8 @@ class TrainerSettings:
         threads: torch's CPU threads. The order of its sums, and so the last bits of a run, depend on them.
         workers: Processes that load batches. The batches do not depend on them.
         compile: Train through `torch.compile`: true, or the name of a back end.
-        tf32: Let a GPU multiply float32 in TF32, which is faster but keeps only 11 significant bits.
+        cuda_graph: On a GPU, replay steps as CUDA graphs, with the bits of eager ones. Small models gain most.
+        tf32: Let a GPU multiply the float layers' float32 in TF32, which is faster but keeps 11 significant bits.
         autocast: bf16 or fp16: run every forward pass under `torch.autocast`.
         dtype: Cast the model and its inputs to float64, float32, bfloat16 or float16.
         deterministic: On an accelerator, take algorithms that repeat to the bit, wherever torch has them.
@@ -69,6 +70,7 @@ class TrainerSettings:
     threads: int | None = None
     workers: int = 0
     compile: Any = False
+    cuda_graph: bool = False
     tf32: bool = False
     autocast: str | None = None
     deterministic: bool = True
@@ -85,7 +87,7 @@ class TrainerSettings:
         for name in ("clip_norm", "checkpoint_minutes"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), ends="()")
-        for name in ("tf32", "deterministic"):
+        for name in ("cuda_graph", "tf32", "deterministic"):
             check_flag(name, getattr(self, name))
         kept_files(self.keep, trains=True)
         check_choice("reduction", self.reduction, ("mean", "sum"))

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from qgrad.common.readback import copied_at_once
 from qgrad.errors import SettingError
 from qgrad.metrics.meter import ActivationMeter, Meter
+from qgrad.nn import cached_weights
 from qgrad.tasks.batches import Batch, cut, fingerprint, load, moved, sent
 from qgrad.tasks.data import Data, shuffled, size_of
 from qgrad.tasks.objectives import counted_targets, predictions, split_scores
@@ -201,7 +202,10 @@ class Trainer:
             cut(torch.arange(size_of(getattr(self.data, split))), self.settings.batch_size),
         )
         # Ranks take whole batches, since a scale per tensor makes each example depend on its batch.
-        with aside(self.device, self.seed, steps_before + self.step, ranks.index(), split == "test"):
+        with (
+            aside(self.device, self.seed, steps_before + self.step, ranks.index(), split == "test"),
+            cached_weights(model),
+        ):
             own, own_counts, classes = [], [], Counter[int]()
             for batch in self._load(split, parts[ranks.index() :: ranks.count()]):
                 inputs, targets = self.on_device(batch)

@@ -14,7 +14,7 @@ from qgrad.training.settings import TrainerSettings
 # These would make an evaluation resume, average, compile or write files because the run did.
 _NOT_INHERITED = (
     *("resume", "average_from", "average_every", "average_decay", "loss_scale"),
-    *("compile", "save_packed", "export_integers", "keep"),
+    *("compile", "cuda_graph", "save_packed", "export_integers", "keep"),
 )
 _FLOAT_POLICY = {
     "default": {"weight": "forward", "bias": "forward", "input": None, "output": "both"},

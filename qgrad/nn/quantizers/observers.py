@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from qgrad.codecs.already_coded import Fingerprint
 from qgrad.codecs.formats.element import ElementCodec
+from qgrad.common import capture
 from qgrad.common.torch_private import never_compiled, version_of
 from qgrad.errors import check_number
 from qgrad.kernels import dispatch
@@ -91,6 +92,8 @@ class Observer(RangeSource):
 
     @never_compiled
     def _watch(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
+        if capture.is_capturing(x.device):
+            capture.refuse(f"The observer of '{path}' keeps its range in a new tensor each time", "Calibrate first")
         if meter.backward_pass() is None:
             self.observe(x, codec, axis)
             if not self._is_calibrating:

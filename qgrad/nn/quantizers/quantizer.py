@@ -13,6 +13,7 @@ from qgrad.codecs.capacity import warn_if_too_narrow
 from qgrad.codecs.coding import Coding
 from qgrad.codecs.names.building import CodecLike, optional_codec, warn_if_learnable
 from qgrad.codecs.wrappers.matrices import per_expert
+from qgrad.common import capture
 from qgrad.common.torch_private import count_function_modes, is_jit_tracing, never_compiled
 from qgrad.errors import SettingError, check_flag, within
 from qgrad.kernels import dispatch
@@ -298,6 +299,8 @@ class Quantizer(KeepsFrozenWeight):
             coded = codec(x, None, axis)
         record = self._already_coded
         if record is not None and self.forward_codec and record.describes(Coding(self.forward_codec, axis), x):
+            if not is_compiling() and self.training and x.requires_grad and capture.is_capturing(x.device):
+                capture.refuse(f"Each step makes a new record of '{self.path}', which is stored in {codec}")
             fits = record.fingerprint.fits(x)
             if not dispatch.can_read_for_free(fits):
                 coded = torch.where(fits, x.detach(), coded)

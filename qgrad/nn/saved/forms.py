@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qgrad.codecs import Codebook, Codec, Packed
 from qgrad.codecs.coding import Coding
+from qgrad.common import capture
 from qgrad.common.torch_private import version_of
 from qgrad.kernels import dispatch
 from qgrad.metrics import meter
@@ -99,7 +100,8 @@ class Integers(Form):
 def pack_integers(x: Tensor) -> Form | None:
     """An exact form of a tensor of `INTEGER_DTYPES`, if there is a smaller one that is worth finding."""
     # Finding the range waits for an accelerator. Bytes there are workspaces, such as cuDNN's, which use all 8 bits.
-    if not x.is_cpu and x.dtype is not torch.bool and (x.numel() < _WORTH_A_WAIT or x.element_size() == 1):
+    is_too_costly = not x.is_cpu and (x.numel() < _WORTH_A_WAIT or x.element_size() == 1)
+    if x.dtype is not torch.bool and (is_too_costly or capture.is_capturing(x.device)):
         return None
     low, high = (0, 1) if x.dtype is torch.bool else map(int, x.aminmax())
     return Integers(x, low, high) if (high - low).bit_length() < min(8 * x.element_size(), 32) else None

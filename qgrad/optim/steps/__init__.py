@@ -9,6 +9,7 @@ from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.fused import FusedStep
 from qgrad.optim.steps.reference import ReferenceStep
+from qgrad.optim.steps.replay import check_capture
 
 
 class Strategy(Protocol):
@@ -25,6 +26,7 @@ def take_step(
 ) -> Any:
     """Take one step, with the bookkeeping that every strategy shares."""
     members = list(stepper.planner.settings_of(optimizer))
+    check_capture(stepper, members)
     stepper.steps += 1
     strategy: Strategy = (FusedStep if stepper.fuses else ReferenceStep)(stepper, optimizer)
     # torch.distributed.checkpoint takes such a step between loading the model and loading the optimizer.

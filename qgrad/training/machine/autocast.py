@@ -54,7 +54,7 @@ def warn_of_narrowing(name: str | None, model: nn.Module, optimizer: Optimizer |
         of_calls = quantizers_of(sites.pop(CALLS)) if CALLS in sites else []
         cast = [quantizer for quantizer in of_calls if _CAST_CALLS.search(quantizer.role)]
         if isinstance(module, QuantizedLayer) and (matmuls := module.layer_matmuls) is not None:
-            # It multiplies in float32, and casts only its result.
+            # It multiplies its operands' exact values, and casts only its result.
             sums += [own.codec for own in map(matmuls.accumulator_of, OPERANDS) if own is not None]
         elif _multiplies(module):
             cast += [quantizer for site in sites.values() for quantizer in quantizers_of(site)]

@@ -33,7 +33,7 @@ _FREE = tuple(
     f"trainer.{name}"
     for name in (
         *("resume", "measure_every", "compare_every", "validate_every", "save_packed", "export_integers"),
-        *("device", "threads", "deterministic"),
+        *("device", "threads", "deterministic", "cuda_graph"),
     )
 )
 

@@ -1,0 +1,1 @@
+"""`trainer.cuda_graph`: training steps as CUDA graphs."""
