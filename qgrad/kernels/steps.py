@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,7 +138,7 @@ class Recipe:
 
     @functools.cached_property
     def row(self) -> struct.Struct:
-        """The layout of a member in `Batch.table`."""
+        """The layout of a member in a `Table`."""
         return struct.Struct(f"=2q{_NUMBERS.size}s{OPERAND_WORDS * len(self.storages)}q")
 
 
@@ -159,11 +160,65 @@ class Member(NamedTuple):
     untouched: Tensor | None = None
 
 
+class Table(NamedTuple):
+    """A batch as numbers.
+
+    Attributes:
+        rows: 64-bit words for each member: the size, the address of `untouched`, and the coefficients; then each
+            tensor's address, its length in bytes, its key and the address of its flag. An address of 0 stands for None.
+        changed: The tensors that a kernel writes to through those addresses.
+    """
+
+    rows: np.ndarray
+    changed: list[Tensor]
+
+    @classmethod
+    def of(cls, recipe: Recipe, members: Sequence[Member]) -> "Table":
+        """That of these members."""
+        pack, rows, last, numbers = recipe.row.pack, [], None, b""
+        places, first = range(len(recipe.storages)), recipe.arithmetic.rule == "copy"
+        for size, tensors, keys, flags, coefficients, untouched in members:
+            if coefficients is not last:
+                last, numbers = coefficients, _NUMBERS.pack(*coefficients)
+            operands: list[int] = []
+            for at in places:
+                x, lost = tensors[at], flags[at]
+                operands += x.data_ptr(), x.nbytes, keys[at], 0 if lost is None else lost.data_ptr()
+            rows.append(pack(size, 0 if untouched is None else untouched.data_ptr(), numbers, *operands))
+        changed = [x for member in members for x in member.tensors[first:]]
+        return cls(np.frombuffer(b"".join(rows), np.int64).reshape(len(rows), -1), changed)
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """A view of each member's."""
+        return self.rows[:, 2:HEAD_WORDS].view(np.float32)[:, : len(Coefficients._fields)]
+
+    @property
+    def addresses(self) -> np.ndarray:
+        """A view of them, by member and storage."""
+        return self.rows[:, HEAD_WORDS::OPERAND_WORDS]
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A view of them, by member and storage."""
+        return self.rows[:, HEAD_WORDS + 2 :: OPERAND_WORDS]
+
+    @property
+    def flags(self) -> np.ndarray:
+        """A view of their addresses, by member and storage."""
+        return self.rows[:, HEAD_WORDS + 3 :: OPERAND_WORDS]
+
+    def note_writes(self) -> None:
+        """Tell autograd of what a kernel has changed."""
+        torch.autograd.graph.increment_version(self.changed)
+
+
 class Batch(NamedTuple):
-    """The parameters of one call, all on one device."""
+    """The parameters of one call, all on one device. Their table may have been `prepared`."""
 
     recipe: Recipe
-    members: list[Member]
+    members: Sequence[Member]
+    prepared: Table | None = None
 
     @property
     def device(self) -> torch.device:
@@ -190,25 +245,6 @@ class Batch(NamedTuple):
         ]
         return Batch(self.recipe, members)
 
-    def table(self) -> bytes:
-        """A row of 64-bit words for each member.
-
-        The size, the address of `untouched`, and the coefficients; then each tensor's address, its length in bytes,
-        its key and the address of its flag. An address of 0 stands for None.
-        """
-        pack, rows, last, numbers = self.recipe.row.pack, [], None, b""
-        places = range(len(self.recipe.storages))
-        for size, tensors, keys, flags, coefficients, untouched in self.members:
-            if coefficients is not last:
-                last, numbers = coefficients, _NUMBERS.pack(*coefficients)
-            operands: list[int] = []
-            for at in places:
-                x, lost = tensors[at], flags[at]
-                operands += x.data_ptr(), x.nbytes, keys[at], 0 if lost is None else lost.data_ptr()
-            rows.append(pack(size, 0 if untouched is None else untouched.data_ptr(), numbers, *operands))
-        return b"".join(rows)
-
-    def note_writes(self) -> None:
-        """Tell autograd of what a kernel has changed through raw pointers."""
-        first = self.recipe.arithmetic.rule == "copy"
-        torch.autograd.graph.increment_version([x for member in self.members for x in member.tensors[first:]])
+    def table(self) -> Table:
+        """What the native and the Triton kernels read."""
+        return self.prepared or Table.of(self.recipe, self.members)

@@ -163,6 +163,17 @@ class Planner:
                 yield member.with_codecs(self.by_site[parameter]) if parameter in self.by_site else member
                 index += 1
 
+    def choices(self, optimizer: Optimizer) -> list[Any]:
+        """A value that stays equal for as long as `settings_of` the same parameters does."""
+        keys = self.override_keys(optimizer)
+        found: list[Any] = [{id(x): roles for x, roles in self.by_site.items()}]
+        models = {}
+        for number, group in enumerate(optimizer.param_groups):
+            found.append(self.settings | {key: self._override(number, key, group[key]) for key in keys if key in group})
+            if isinstance(weights := found[-1]["weights"], nn.Module) and weights not in models:
+                models[weights] = {id(x): coding for x, coding in _site_codings(weights).items()}
+        return [*found, *models.values()]
+
     def _override(self, number: int, key: str, value: Any) -> Any:
         given = dict(value) if isinstance(value, dict) else value
         cached = self._overrides.get((number, key))

@@ -152,6 +152,7 @@ def load(
         _check(own, members)
         own = _migrated(own)
     accumulators, buffers = _restore_packed(saved, members)
+    stepper.last_pass = None  # which would keep the old state in memory
     # torch would cast the bytes to floats.
     plain = {
         index: {name: x for name, x in entries.items() if (index, name) not in buffers} if index in members else entries

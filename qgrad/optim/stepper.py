@@ -26,6 +26,9 @@ from qgrad.optim.stream import buffer_purpose, stream_key
 class Stepper:
     """The codecs, accumulators and random stream of one optimizer."""
 
+    last_pass: Any = None
+    """The `LastPass` of a fused step, if the next may repeat it."""
+
     def __init__(
         self, stock_class: type[Optimizer], planner: Planner, seed: int, packed: bool, fused: bool, reads_coded: bool
     ) -> None:
@@ -44,6 +47,9 @@ class Stepper:
         """Until the first step, weights that coding may have moved though they came from a checkpoint."""
         self.ledger = Ledger()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "last_pass"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "ledger" not in state:  # version 1, whose layers find their records on the parameters
             first = {
@@ -56,6 +62,7 @@ class Stepper:
     @torch.no_grad()
     def start(self, optimizer: Optimizer, first_group: int = 0) -> None:
         """Check the settings, then code the weights of the groups from `first_group` on for the first time."""
+        self.last_pass = None
         self.inventory.check_ahead(optimizer, list(self.planner.settings_of(optimizer)))
         self.planner.warn_of_misspelt_keys(optimizer, first_group)
         with meter.paused():

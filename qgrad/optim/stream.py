@@ -1,12 +1,31 @@
 """The optimizer's own random keys, which depend on neither the rank nor torch's generator."""
 
 import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+_PREFIX = b"%d/%d/"
 
 
 def stream_key(seed: int, step: int, parameter: int, purpose: str) -> int:
     """The key for one tensor of one parameter at one step."""
-    digest = hashlib.blake2b(f"{seed}/{step}/{parameter}/{purpose}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(_PREFIX % (seed, step) + stream_suffix(parameter, purpose), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def stream_suffix(parameter: int, purpose: str | None) -> bytes:
+    """The part of what a key is made of that all steps share."""
+    return f"{parameter}/{purpose}".encode()
+
+
+def stream_keys(seed: int, step: int, suffixes: Sequence[bytes]) -> np.ndarray:
+    """`stream_key` for many tensors."""
+    copy, digests = hashlib.blake2b(_PREFIX % (seed, step), digest_size=8).copy, []
+    for suffix in suffixes:
+        (hasher := copy()).update(suffix)
+        digests.append(hasher.digest())
+    return np.frombuffer(b"".join(digests), "<u8") >> 1
 
 
 def buffer_purpose(name: str, item: int = 0) -> str:

@@ -23,5 +23,6 @@ def _arguments(recipe: Recipe) -> list[Any]:
 
 def fused_step(batch: Batch) -> None:
     """All members in one call, whose values the threads share out evenly."""
-    _native.fused_step(torch.get_num_threads(), *_arguments(batch.recipe), batch.table())
-    batch.note_writes()
+    table = batch.table()
+    _native.fused_step(torch.get_num_threads(), *_arguments(batch.recipe), table.rows.tobytes())
+    table.note_writes()

@@ -2,22 +2,20 @@
 
 import collections
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from qgrad.kernels.steps import HEAD_WORDS, OPERAND_WORDS, Batch, Coefficients, Recipe, Storage
+from qgrad.kernels.steps import Batch, Coefficients, Recipe, Storage
 from qgrad.kernels.triton.device import operands
 from qgrad.kernels.triton.records import Form, record_of, with_constants
 from qgrad.kernels.triton.runtime import device_function, launch
 
 _PIECE, _ALIGNMENT = 1024, 16
-_VALUES_A_WARP, _MOST_WARPS = 128, 16  # with more values a thread spills, and AMD takes no more warps
+_VALUES_A_WARP, _MOST_WARPS = 256, 16  # with more values a thread spills, and AMD takes no more warps
 _ROLES = 6  # weights, gradient, master and three buffers
 
 _OWN_FIELDS = ("at", "flag", "dtype", "bits", "scale_bytes", "length", "shape", "shared")
@@ -162,6 +160,14 @@ def step_kernel(
         _step(part, flags, records, TERMS, WEIGHTS, GRADIENT, MASTER, FIRST, SECOND, THIRD, False)
 
 
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["addresses"])
+def flags_kernel(addresses: tl.tensor, target: tl.tensor, count: tl.tensor, LENGTH: tl.constexpr) -> None:
+    """Gathers the flags at these addresses."""
+    at = tl.program_id(0) * LENGTH + tl.arange(0, LENGTH)
+    flags = tl.load(addresses + at, at < count, 0).to(tl.pointer_type(tl.uint8))
+    tl.store(target + at, tl.load(flags, at < count, 0) != 0, at < count)
+
+
 def _held(storage: Storage, form: Form, at: int, flag: int, length: int) -> Any:
     element, block = storage.element, storage.block or length
     bits = element.bits if element is not None and storage.is_packed and element.bits in (4, 8) else 0
@@ -173,7 +179,9 @@ def _held(storage: Storage, form: Form, at: int, flag: int, length: int) -> Any:
 @functools.lru_cache(maxsize=256)
 def _compiled_for(recipe: Recipe, device: torch.device) -> tuple[Any, ...]:
     """The kernel's arguments from `records` on."""
-    length, flags = max(_PIECE, recipe.least_piece), 0
+    # With one warp to a block, each thread derives one scale, and no warp waits for another.
+    has_blocks, flags = any(storage.block for storage in recipe.storages), 0
+    length = max(_VALUES_A_WARP if has_blocks else _PIECE, recipe.least_piece)
     places = list(range(len(recipe.storages)))
     places[2:2] = [-1] * (recipe.master is None)
     no_form = with_constants(Form("none", "nearest"))
@@ -194,13 +202,15 @@ def _compiled_for(recipe: Recipe, device: torch.device) -> tuple[Any, ...]:
 def fused_step(batch: Batch) -> None:
     """One upload and one launch, and another to note the flags before any program can raise them."""
     records, terms, *held = _compiled_for(batch.recipe, device := batch.device)
-    rows = np.frombuffer(batch.table(), np.int64).reshape(len(batch.members), -1)
-    *firsts, programs = itertools.accumulate((-(-member.size // terms.length) for member in batch.members), initial=0)
-    aligned = (rows[:, HEAD_WORDS::OPERAND_WORDS] % _ALIGNMENT == 0).all(1)
-    table = torch.from_numpy(np.concatenate([np.array(firsts, np.int64), aligned, rows.ravel()]))
-    table = table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
-    flags: list[Tensor] = [flag for member in batch.members for flag in member.lost if flag is not None]
-    was_lost = torch.stack(flags) if flags else table.new_empty(1, dtype=torch.bool)
-    arguments = table, len(batch.members), was_lost, records, terms, *held
-    launch(step_kernel, programs, *arguments, warps=min(terms.length // _VALUES_A_WARP, _MOST_WARPS))
-    batch.note_writes()
+    table, count = batch.table(), len(batch.members)
+    programs = -(-table.rows[:, 0] // terms.length)
+    firsts, aligned = programs.cumsum() - programs, (table.addresses % _ALIGNMENT == 0).all(1)
+    flags = table.flags[:, [storage.is_packed for storage in batch.recipe.storages]].ravel()
+    words = torch.from_numpy(np.concatenate([firsts, aligned, table.rows.ravel(), flags]))
+    words = words.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else words
+    was_lost = words.new_empty(max(len(flags), 1), dtype=torch.bool)
+    if len(flags):
+        launch(flags_kernel, -(-len(flags) // _PIECE), words[-len(flags) :], was_lost, len(flags), _PIECE)
+    warps = min(terms.length // _VALUES_A_WARP, _MOST_WARPS)
+    launch(step_kernel, int(programs.sum()), words, count, was_lost, records, terms, *held, warps=warps)
+    table.note_writes()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch.optim import Optimizer
 
 from qgrad.optim.settings import ParameterSettings
@@ -25,6 +26,12 @@ def take_step(
     stepper: Stepper, optimizer: Optimizer, stock_step: Callable[..., Any], closure: Callable[[], Any] | None
 ) -> Any:
     """Take one step, with the bookkeeping that every strategy shares."""
+    if stepper.last_pass is not None:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if stepper.last_pass.repeat(stepper, optimizer):
+            return loss
+        stepper.last_pass, closure = None, closure and (lambda: loss)  # SGD and Adam evaluate it once
     members = list(stepper.planner.settings_of(optimizer))
     check_capture(stepper, members)
     stepper.steps += 1

@@ -17,6 +17,7 @@ from qgrad.optim.steps.formulas import Group, coefficients_of
 from qgrad.optim.steps.fusion import Fusion, Route, routes_of
 from qgrad.optim.steps.one_pass import OnePass
 from qgrad.optim.steps.reference import ReferenceStep
+from qgrad.optim.steps.repeat import Entry
 from qgrad.optim.steps.staged import step_in_stages
 
 
@@ -46,25 +47,31 @@ class FusedStep:
                 stock = stock_step if closure is None else lambda: stock_step(None)
                 ReferenceStep(stepper, optimizer).take(others, stock, None)
         with torch.no_grad():
-            self._fuse(routes)
+            one_pass = self._fuse(routes)
+        if one_pass is not None and not others:
+            stepper.last_pass = one_pass.for_repeating(optimizer)
         return loss
 
-    def _fuse(self, routes: list[Route]) -> None:
+    def _fuse(self, routes: list[Route]) -> OnePass | None:
+        """Returns the pass, if one has taken all."""
         one_pass, can_pass = OnePass(self.stepper), not meter.active and not dispatch.is_recording()
         entered: set[int] = set()
+        has_all = True
         for member, group, fusion in routes:
             if isinstance(fusion, Fusion) and member.parameter.grad is not None:
                 if id(member.parameter) in entered:  # torch steps it twice too, but not in two threads at once
                     one_pass.run()
-                    one_pass, entered = OnePass(self.stepper), set()
+                    one_pass, entered, has_all = OnePass(self.stepper), set(), False
                 entered.add(id(member.parameter))
                 state = self.optimizer.state[member.parameter] if fusion.formula.buffers else {}
                 numbers = self._count_step(member, group, fusion, state)
-                if not (can_pass and one_pass.enter(member, fusion, state, numbers)):
+                if not (can_pass and one_pass.enter(Entry(member, group, fusion, state), numbers)):
+                    has_all = False
                     step_in_stages(self.stepper, self.optimizer, member, fusion, state, numbers)
         one_pass.run()
         for names in {way.formula.buffers for _, _, way in routes if isinstance(way, Fusion)}:
             self.stepper.inventory.learn_names(dict.fromkeys(names, True))
+        return one_pass if has_all else None
 
     def _count_step(
         self, member: ParameterSettings, group: Group, fusion: Fusion, state: dict[str, Any]

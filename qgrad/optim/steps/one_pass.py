@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from qgrad.codecs import Codec
 from qgrad.common.sharding import Shard, is_sharded, local, shard_of
@@ -16,6 +17,7 @@ from qgrad.optim.settings import ParameterSettings
 from qgrad.optim.state.packed_tensor import PackedTensor
 from qgrad.optim.stepper import Stepper
 from qgrad.optim.steps.fusion import MOST_VALUES, Fusion
+from qgrad.optim.steps.repeat import Entry, LastPass
 from qgrad.optim.stream import stream_key
 
 Held = Tensor | PackedTensor
@@ -27,13 +29,15 @@ class OnePass:
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
         self._batches: dict[tuple[Recipe, torch.device], list[Member]] = defaultdict(list)
+        self._entries: dict[tuple[Recipe, torch.device], list[Entry]] = defaultdict(list)
         self._with_records: list[tuple[ParameterSettings, Fusion]] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         """Tensors that are not contiguous, each with the copy that the kernel works on."""
         self._sharded: list[Tensor] = []
 
-    def enter(self, member: ParameterSettings, fusion: Fusion, state: dict[str, Any], numbers: Coefficients) -> bool:
+    def enter(self, entry: Entry, numbers: Coefficients) -> bool:
         """Put the parameter in its batch, if all its tensors are in the form that the recipe expects."""
+        member, _, fusion, state = entry
         parameter, recipe, stepper, shard = member.parameter, fusion.recipe, self.stepper, None
         if recipe is None or parameter.numel() > MOST_VALUES:
             return False
@@ -73,6 +77,7 @@ class OnePass:
             held = [x if isinstance(x, PackedTensor) else local(x) for x in held]
         if size := own.numel():
             self._batches[recipe, form.device].append(self._member(size, held, keys, numbers, untouched))
+            self._entries[recipe, form.device].append(entry)
         return True
 
     def _add_buffers(
@@ -118,6 +123,17 @@ class OnePass:
             if fusion.codes_weights_after and member.weights is not None:
                 self.stepper.coder(member, member.weights, "weight").overwrite(member.parameter.detach())
             self.stepper.note_written(member)
+
+    def for_repeating(self, optimizer: Optimizer) -> LastPass | None:
+        """What has run, unless it took more than the kernels on the tensors as they lay."""
+        if not self._batches or self._copies or self._sharded or not LastPass.can_follow(optimizer):
+            return None
+        for member, fusion in self._with_records:
+            is_recorded = member.weights is not None and not member.weights.codec.idempotent
+            if member.accumulator is not None or fusion.codes_weights_after or is_recorded:
+                return None
+        batches = [(key[0], members, self._entries[key]) for key, members in self._batches.items()]
+        return LastPass(self.stepper, optimizer, batches)
 
 
 class _Form:
