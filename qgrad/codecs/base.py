@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,6 +59,10 @@ class Codec:
         """A new tensor with the values that `pack` stored."""
         packed.expect(math.prod(packed.shape) * packed.dtype.itemsize)
         return packed.data.clone().view(packed.dtype).view(packed.shape)
+
+    def _decoder(self, packed: Packed) -> Callable[[], Tensor]:
+        """`packed.decode`, for one who calls it again and again. A codec may do its checks now."""
+        return packed.decode
 
     def clipped(self, x: Tensor, axis: int | None = None) -> Tensor:
         """A mask of the values of `x` that lie outside the code's range."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -161,10 +161,17 @@ class KernelCodec(Codec):
         return type(self).in_kernel_layout is KernelCodec.in_kernel_layout
 
     def unpack(self, packed: Packed) -> Tensor:
+        return self._checked_unpacking(packed)()
+
+    def _decoder(self, packed: Packed) -> Callable[[], Tensor]:
+        is_all = type(self).unpack is ElementCodec.unpack and packed.invalid is False
+        return self._checked_unpacking(packed) if is_all else packed.decode
+
+    def _checked_unpacking(self, packed: Packed) -> Callable[[], Tensor]:
         element, shape = self._elements[packed.dtype], packed.shape
         grouping = self.grouping_of(shape, packed.axis)
         packed.expect(sum(element.section_bytes(math.prod(shape), grouping.total(shape) if grouping else 0)))
-        return dispatch.decode(packed.data, element, grouping, shape, packed.dtype, packed.out)
+        return functools.partial(dispatch.decode, packed.data, element, grouping, shape, packed.dtype, packed.out)
 
     def size_bits(self, x: Tensor, axis: int | None = None) -> int:
         grouping = self.grouping_of(x.shape, axis)

@@ -151,7 +151,8 @@ class QuantizedLayer(nn.Module):
         if "input" in sites:
             args, kwargs = self._code_inputs(args, kwargs)
         calls: Any = sites.get(CALLS)
-        compute = self._compute_packed if self._has_packed and not is_compiling() else self.compute
+        lends = self._has_packed and torch.is_grad_enabled() and not is_compiling()
+        compute = self._compute_packed if lends else self.compute
         if calls is not None:
             compute, args, kwargs = calls.run, (compute, self._call, args, kwargs), {}
         if (exposed := self._float32_products()) is None:

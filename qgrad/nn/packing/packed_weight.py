@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
 from qgrad.codecs import Packed
@@ -32,6 +33,10 @@ class PackedWeight:
         has_fixed_scales: Whether a site that takes the values is to keep the scales in these bytes, as after GPTQ.
     """
 
+    _decode: Callable[[], Tensor] | None = None
+    """Generating decodes each weight for each token, so what can be worked out ahead is kept."""
+    _accepted: Coding | None = None
+
     def __init__(
         self, name: str, packed: Packed, like: Tensor, reading: Reading, origin: int, has_fixed_scales: bool
     ) -> None:
@@ -52,6 +57,10 @@ class PackedWeight:
         self.stored, self.nbytes, self.reading, self.origin = stored, packed.nbytes, reading, origin
         self.has_fixed_scales = has_fixed_scales
         self._form = replace(packed, data=torch.empty(0, dtype=torch.uint8), invalid=bool(packed.invalid))
+        self._decode = self._accepted = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_decode", "_accepted")}
 
     @property
     def coding(self) -> Coding:
@@ -60,7 +69,11 @@ class PackedWeight:
 
     def is_in(self, coding: Coding) -> bool:
         """Whether `coding` does to this weight what its own does."""
-        return coding.canonical(len(self.shape)) == self.coding.canonical(len(self.shape))
+        if coding != self._accepted and coding.canonical(len(self.shape)) != self.coding.canonical(len(self.shape)):
+            return False
+        if not is_compiling():
+            self._accepted = coding
+        return True
 
     @property
     def packed(self) -> Packed:
@@ -73,10 +86,15 @@ class PackedWeight:
 
     def decode(self, stored: Tensor | None = None) -> Tensor:
         """The values, in new memory."""
-        stored = self.stored if stored is None else stored
-        if stored.is_meta:
+        if self.stored.is_meta:
             return self.like()
-        values = self._packed_in(stored).decode().view(self.shape)
+        if stored is not None or not dispatch.is_plain(self.stored):
+            values = self._packed_in(self.stored if stored is None else stored).decode()
+        else:
+            if self._decode is None:
+                self._decode = self._form.codec._decoder(self.packed)
+            values = self._decode()
+        values = values if values.shape == self.shape else values.view(self.shape)
         if values.dtype is self.dtype and values.stride() == self.strides:
             return values
         # The order in memory chooses a convolution's algorithm, and so its last bits.
@@ -110,7 +128,7 @@ class PackedWeight:
             raise SettingError(f"{self.name} is packed on the meta device, so it has no values. Pack it after loading.")
         if moved.stride() != probe.stride():
             self.strides = torch.empty_permuted(self.shape, moved.dim_order(), device="meta").stride()
-        self.dtype, self.stored = moved.dtype, self.stored.to(moved.device)
+        self.dtype, self.stored, self._decode = moved.dtype, self.stored.to(moved.device), None
         values, bits, sums, sample = self.reading
         if sums.device != moved.device and not moved.is_meta:
             bits = bits.to(moved.device) if isinstance(bits, Tensor) else bits

@@ -27,7 +27,8 @@ _MULTIPLYING_NODE = re.compile(r"(?i)mm|mv|conv|rnn|lstm|gru|linear|matmul|atten
 def in_float32(kinds: Kinds, device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`. Its float32 products on `device`, and those of its gradients, keep all 24 bits."""
     # torch uses TF32 on a GPU by default, and a user's loop may turn it off for the forward pass alone.
-    if device.type != "cuda" and not _is_reduced(device.type, kinds):
+    may_be_reduced_later = device.type == "cuda" and (torch.is_grad_enabled() or is_dynamo_compiling())
+    if not may_be_reduced_later and not _is_reduced(device.type, kinds):
         return function(*args, **kwargs)
     if is_dynamo_compiling():
         with _ByOperators(kinds, device):
