@@ -18,7 +18,7 @@ test-slow: .venv/installed-test .venv/triton-3.6
 
 test-gpu:
 	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU that torch can use, so nothing was tested. make test runs these tests in the interpreter.')"
-	$(GPU_PYTHON) -m pytest tests/kernels/triton --ignore tests/kernels/triton/test_compiled.py $(ARGS)
+	$(GPU_PYTHON) -m pytest --on-the-gpu $(ARGS)
 
 test-huge: .venv/installed-test
 	QGRAD_TEST_HUGE=1 $(BIN)/python -m pytest tests/kernels/test_native.py
@@ -40,7 +40,7 @@ bench: .venv/installed-bench
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m experiments.benchmarks $(ARGS)
 
 bench-gpu:
-	$(GPU_PYTHON) -m experiments.benchmarks.gpu
+	$(GPU_PYTHON) -m experiments.benchmarks.gpu $(ARGS)
 
 check-install: .venv/installed
 	bash .ci/check-install

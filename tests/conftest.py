@@ -38,10 +38,26 @@ EVERY_CODEC_FILES = (
 SLOW_FILES = ("tests/nn/test_real_models.py", "tests/analysis/test_wandb_runs.py")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on-the-gpu", action="store_true", help="only the tests that launch kernels where there is a GPU"
+    )
+
+
+def uses_a_gpu(item):
+    backend = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
+    return backend == "triton" or "triton" in item.fixturenames or item.get_closest_marker("gpu")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A test that runs the trainer is an integration test. The quick ones keep the command line's and the release's."""
+    if config.getoption("--on-the-gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if not uses_a_gpu(item)])
+        items[:] = filter(uses_a_gpu, items)
     for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip("there is no GPU"))
         runs_the_trainer = "cli" in item.fixturenames and not item.nodeid.startswith(QUICK_RUNS)
         searches = ":mse" in item.name and item.nodeid.startswith(EVERY_CODEC_FILES)  # 28 portable round trips each
         if runs_the_trainer or searches or item.nodeid.startswith(SLOW_FILES):
@@ -89,7 +105,7 @@ def triton(monkeypatch):
 
     if HAS_GPU:
         monkeypatch.setattr(kernels, "supports", lambda operation, device, in_float64: not in_float64)
-        for operation in PARAMETERS:
+        for operation in (*PARAMETERS, "tensor_core_matmul"):
             monkeypatch.setattr(kernels, operation, by_way_of_the_gpu(getattr(kernels, operation)))
     with using("triton", probe=False):
         yield kernels
@@ -131,7 +147,9 @@ def _histories_in(arguments):
 def _back(result):
     if isinstance(result, list | tuple):
         return getattr(result, "_make", type(result))(map(_back, result))
-    return result if result is None else result.cpu()
+    if result is None:
+        return None
+    return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu").copy_(result)
 
 
 @pytest.fixture(params=["native", "portable", pytest.param("triton", marks=pytest.mark.slow)])

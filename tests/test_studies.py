@@ -12,6 +12,7 @@ from sample_data import overrides, prose, write_llama
 
 import qgrad
 from experiments.fp4_gpt import gradients
+from experiments.fp8_sums import __main__ as fp8_sums
 from experiments.planned_bits import __main__ as planned_bits
 from experiments.planned_bits.results import table_of
 from experiments.pretrained_weights import __main__ as pretrained_weights
@@ -93,6 +94,15 @@ def test_planned_bits_runs_through(tmp_path, monkeypatch):
 def test_the_table_of_planned_bits_is_that_of_its_results():
     folder = ROOT / "experiments/planned_bits"
     assert table_of(pandas.read_csv(folder / "results.csv")) in (folder / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_short_fp8_sums_come_out_as_published(tmp_path):
+    fp8_sums.main(["--depths", "64", "256", "--out", str(tmp_path)])
+    folder = ROOT / "experiments/fp8_sums"
+    found, published = (pandas.read_csv(each / "results.csv") for each in (tmp_path, folder))
+    pandas.testing.assert_frame_equal(found, published[: len(found)], rtol=0.01, atol=1e-8)
+    assert fp8_sums.table_of(published) in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def test_bias_and_noise_are_told_apart():

@@ -154,7 +154,7 @@ def test_the_narrow_products():
     assert product.unique().tolist() == [-191]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="they ask the driver")
+@pytest.mark.gpu
 def test_the_current_gpu_and_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert private.current_raw_stream(private.current_gpu()) == stream.cuda_stream

@@ -1,4 +1,4 @@
-# Matmuls on e4m3, with one scale for all that enters a sum.
+# Matmuls on e4m3, with one power of two as the scale of all that enters a sum, as in torchao.
 # The first and the last layer, and all that is not a matmul, stay in float.
 defaults:
   - fp8_recipe

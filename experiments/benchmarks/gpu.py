@@ -1,43 +1,25 @@
-"""Times on a GPU: codecs against a `clone`, a GPT's step under each recipe, and packed AdamW's memory.
+"""Times on a GPU: codecs against a `clone`, training steps against bf16 and torchao, and packed AdamW.
 
-It needs only torch, its Triton, NumPy and safetensors.
+It needs only torch, its Triton, NumPy and safetensors. What needs a package that is missing is left out.
 """
 
-import runpy
+import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import qgrad
-from experiments.benchmarks.counting import mlp_steps
-from experiments.benchmarks.timing import Candidates, medians, print_table
+from experiments.benchmarks import gpu_steps
+from experiments.benchmarks.gpu_timing import ratios
+from experiments.benchmarks.peers import peer
+from experiments.benchmarks.timing import print_table
 
 ONE_PASS = ("q4.12", "q4.12:sr", "e4m3", "bf16:sr", "int4@128", "uint4@64", "mxfp8", "mxfp4", "mxfp4:sr", "nf4", "dyn8")
 TWO_PASSES = ("int8", "int8@channel", "nvfp4", "nvfp4:sr", "smaq", "s2fp8")
-TARGETS = dict.fromkeys(ONE_PASS, 1.15) | dict.fromkeys(TWO_PASSES, 1.7) | {"nvfp4 recipe": 1.3}
-RECIPES = ("fp8", "mxfp8", "mxfp4", "nvfp4")
-_REPEATS = 10  # between two waits for the device, so that launching overlaps with running as it does in training
-
-
-def _ratios(candidates: Candidates, device: torch.device, repeats: int, rounds: int) -> dict[str, str]:
-    """The first candidate's time, and the others' ratios to it with any target."""
-
-    def repeated(call: Callable[[], object]) -> None:
-        for _ in range(repeats):
-            call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    (first, base), *rest = medians({name: partial(repeated, call) for name, call in candidates.items()}, rounds).items()
-    cells = {first: f"{base / repeats * 1e3:.3g} ms"}
-    for name, seconds in rest:
-        is_missed = seconds / base > TARGETS.get(name, float("inf"))
-        cells[name] = f"{seconds / base:.2f}x" + (f" (target {TARGETS[name]})" if is_missed else "")
-    return cells
+TARGETS = dict.fromkeys(ONE_PASS, 1.15) | dict.fromkeys(TWO_PASSES, 1.7) | {"8 bits, fused": 0.35}
 
 
 def codecs(device: torch.device, side: int) -> None:
@@ -49,37 +31,31 @@ def codecs(device: torch.device, side: int) -> None:
         for name in ("mxfp4", "dyn8"):
             packed = qgrad.codec(name).encode(x)
             calls |= {f"{name}, encode": partial(packed.codec.encode, x), f"{name}, decode": packed.decode}
-        columns[str(dtype).removeprefix("torch.")] = _ratios(calls, device, _REPEATS, rounds=15)
+        columns[str(dtype).removeprefix("torch.")] = ratios(calls, device, TARGETS, repeats=10, rounds=15)
     print_table(f"{side * side:,} values", columns)
 
 
-def _gpt_step(recipe: str | None, device: torch.device, width: int, layers: int, tokens: tuple[int, int]) -> Callable:
-    # By its file, since the package around it needs torchvision and scikit-learn.
-    gpt = runpy.run_path(str(Path(qgrad.__file__).parent / "tasks/models/gpt.py"), run_name="qgrad.tasks.models.gpt")[
-        "gpt"
-    ]
-    model = gpt(tokens[1:], 256, 256, layers=layers, width=width, heads=width // 64).to(device)
-    if recipe is not None:  # as the presets do
-        qgrad.quantize_model(model, qgrad.Policy({"ends": qgrad.Rule(index=[0, -1])}, qgrad.Rule(matmuls=recipe)))
-    optimizer, text = torch.optim.AdamW(model.parameters()), torch.randint(256, (tokens[0], tokens[1] + 1)).to(device)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten()).backward()
-        optimizer.step()
-
-    return step
+def named_sums(device: torch.device, side: int) -> None:
+    """Products under each card's name, over this card's own in bfloat16."""
+    x = torch.randn(side, side, device=device)
+    operands = {"bf16": x.bfloat16(), "e4m3": x.to(torch.float8_e4m3fn)}
+    calls = {"torch, bf16": partial(torch.mm, operands["bf16"], operands["bf16"].T)}
+    for kind, card in (("bf16", "h100"), ("e4m3", "h100"), ("bf16", "a100")):
+        calls[f"{kind} as {card}"] = partial(qgrad.matmul, operands[kind], operands[kind].T, card)
+    print_table("Named sums", {f"{side}^3": ratios(calls, device, {}, repeats=3)})
 
 
-def steps(device: torch.device, width: int, layers: int, tokens: tuple[int, int]) -> None:
-    """Training steps, without TF32 as in the trainer."""
-    gpt = {
-        f"{name} recipe" if name else "float32": _gpt_step(name, device, width, layers, tokens)
-        for name in (None, *RECIPES)
-    }
-    mlp = dict(zip(("float32", "every tensor in q4.12:sr"), mlp_steps(device), strict=True))
-    title = f"GPT, {layers} layers of width {width}, {tokens[0]} x {tokens[1]} tokens"
-    print_table("Step", {title: _ratios(gpt, device, 1, rounds=7), "MLP": _ratios(mlp, device, _REPEATS, rounds=7)})
+def steps(device: torch.device) -> None:
+    """Training steps under autocast."""
+    for title, sizes in (("Block of width 4096", (4096, 1)), ("4 blocks of width 768", (768, 4))):
+        print_table(title, {"8 x 1,024 tokens": gpu_steps.blocks(device, *sizes, (8, 1024), compiles=True)})
+    if peer("transformers"):
+        print_table("Llama, 8 layers of 2048", {"4 x 2,048 tokens": gpu_steps.llama(device, 2048, 8, (4, 2048))})
+        print_table("Generating", {"32 tokens": gpu_steps.generating(device, 2048, 8, 32)})
+    if peer("torchvision"):
+        print_table("resnet50", {"batch 64": gpu_steps.resnet(device, "resnet50", (64, 3, 224, 224))})
+    if peer("hydra"):
+        gpu_steps.main_job(device, steps=200)
 
 
 def _packed(weights: list[nn.Parameter], bits: int, fused: bool) -> torch.optim.Optimizer:
@@ -106,7 +82,7 @@ def adamw_steps(device: torch.device, cases: dict[str, list[int]]) -> None:
         return make(weights).step
 
     columns = {
-        case: _ratios({name: step(make, sizes) for name, make in _ADAMWS.items()}, device, 1, rounds=7)
+        case: ratios({name: step(make, sizes) for name, make in _ADAMWS.items()}, device, TARGETS, repeats=3)
         for case, sizes in cases.items()
     }
     print_table("AdamW step", columns)
@@ -129,17 +105,28 @@ def adamw_memory(device: torch.device) -> None:
     print_table("AdamW, 8 tensors of 2^24", {"peak bytes a parameter": cells})
 
 
+_PARTS: dict[str, Callable[[torch.device], None]] = {
+    "steps": steps,
+    "adamw": partial(adamw_steps, cases={"8 x 2^24": [2**24] * 8, "300 x 256": [256] * 300}),
+    "memory": adamw_memory,
+    "codecs": partial(codecs, side=2**13),
+    "sums": partial(named_sums, side=4096),
+}
+
+
 def main() -> None:
     """Print the tables for the current GPU."""
+    parser = argparse.ArgumentParser("make bench-gpu ARGS=", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(_PARTS)}; by default all")
+    if unknown := set(parts := parser.parse_args().parts) - _PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()}")
     if not torch.cuda.is_available():
         sys.exit("There is no GPU that torch can use, so nothing was timed. `make bench ARGS=launches` needs none.")
     device = torch.device("cuda", torch.cuda.current_device())
     print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, {qgrad.backend(device)} back end")
     torch.manual_seed(0)
-    codecs(device, 2**13)
-    steps(device, width=768, layers=6, tokens=(16, 1024))
-    adamw_steps(device, {"8 x 2^24": [2**24] * 8, "300 x 256": [256] * 300})
-    adamw_memory(device)
+    for name in parts or _PARTS:
+        _PARTS[name](device)
     if qgrad.backend(device) != "triton":
         sys.exit("These are not the Triton kernels' figures: the warnings above say why.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -11,6 +12,11 @@ from experiments.benchmarks.counting import KernelCount, mlp_steps
 from experiments.benchmarks.timing import print_table
 from qgrad.codecs.wrappers.square import Square
 from qgrad.kernels import dispatch
+from qgrad.kernels.backends import using
+from qgrad.kernels.products import cards
+from qgrad.kernels.products.dispatch import carry
+from qgrad.kernels.products.operands import Side
+from qgrad.nn.products.planning import Tensors
 
 SHAPE = (1024, 1024)
 UNSCALED_AND_BLOCKS = (
@@ -19,6 +25,7 @@ UNSCALED_AND_BLOCKS = (
 )
 OTHERS = ("int8", "int8@channel", "uint4@16", "int4@8", "int3@7", "smaq:rne", "s2fp8")
 TARGETS = {"nearest": 25, "stochastic": 45}
+_SUMMED = {"input_grad": -1, "weight_grad": -2}
 
 
 def _cost(call: Callable[[], object], x: torch.Tensor) -> tuple[str, str, float]:
@@ -60,6 +67,20 @@ def _others(x: torch.Tensor) -> None:
     _table("Other calls", rows, ("launches", "bytes over a copy", "instructions a value"))
 
 
+def _operands(x: torch.Tensor) -> None:
+    """Each recipe's rounding of a bfloat16 gradient, for both of its products."""
+    rows = {}
+    for name in ("fp8", "fp8_rowwise", "fp8_blocks", "int8", "mxfp8", "nvfp4"):
+        matmuls = qgrad.quantize_model(torch.nn.Linear(1, 1), qgrad.Rule(matmuls=name)).layer_matmuls
+        with mock.patch.object(cards, "card_of", lambda _: cards.CARDS["h100"]), using("auto", probe=False):
+            plans = matmuls.plans(Tensors("bfloat16", "float32", "bfloat16", False), x.device)
+            delayed = (torch.ones(()), torch.zeros(())) if name == "fp8" else ()
+            sides = [Side(plans[each].casts[0], axis, 1, 0, *delayed) for each, axis in _SUMMED.items()]
+            launches = assembly.launches_of(partial(carry, x[None].bfloat16(), sides))
+        rows[f"`{name}`"] = str(len(launches)), assembly.instructions_per_value(launches, x.numel())
+    _table("A gradient into its carrier", rows, ("launches", "instructions a value"))
+
+
 def _step() -> None:
     counts = []
     for step in mlp_steps(torch.device("cpu")):
@@ -75,4 +96,5 @@ def run(threads: Sequence[int]) -> None:
     x = torch.randn(SHAPE)
     _round_trips(x)
     _others(x)
+    _operands(x)
     _step()

@@ -1,4 +1,4 @@
-"""A product under a narrow accumulator against APyTypes, and the small GPT's step under each recipe."""
+"""A product under a narrow accumulator against APyTypes, a card's sums, and the small GPT's step under each recipe."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from qgrad.tasks.models.gpt import gpt
 
 ROWS, DEPTH, COLUMNS = 128, 256, 256
 BATCHES, CONTEXT, VOCABULARY = (16, 64), 128, 80
-RECIPES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "quartet2", "bitnet")
+RECIPES = ("bf16", "fp8", "fp8_blocks", "int8", "mxfp8", "mxfp4", "nvfp4", "quartet2", "bitnet")
 
 
 def _apytypes_product(a: torch.Tensor, b: torch.Tensor) -> dict[str, Callable[[], object]]:
@@ -43,6 +43,14 @@ def _products() -> Candidates:
     }
 
 
+def _named_sums(side: int) -> Candidates:
+    a, b = torch.randn(2, side, side)
+    candidates = {"torch, float32": partial(torch.mm, a, b)}
+    for card, kind in (("h100", "float8_e4m3fn"), ("h100", "bfloat16"), ("h100", "float32"), ("a100", "bfloat16")):
+        candidates[f"`{card}`, {kind}"] = partial(qgrad.matmul, *(x.to(getattr(torch, kind)) for x in (a, b)), card)
+    return candidates
+
+
 def _gpt_step(recipe: str | None, batch: int) -> Callable[[], None]:
     model = gpt((CONTEXT,), VOCABULARY, VOCABULARY)
     if recipe is not None:  # as the presets do
@@ -65,4 +73,5 @@ def _steps(batch: int) -> Candidates:
 def run(threads: Sequence[int]) -> None:
     """Print the tables."""
     compare(f"{ROWS}x{DEPTH}x{COLUMNS} product", {"": _products}, threads, rounds=15)
+    compare("A card's sums", {f"{side}^3": partial(_named_sums, side) for side in (256, 1024)}, threads, rounds=15)
     compare("GPT step", {f"batch {batch}": partial(_steps, batch) for batch in BATCHES}, threads, rounds=7)

@@ -1,5 +1,8 @@
 """`matmuls` and `accumulate` from the command line."""
 
+import json
+import re
+
 import pytest
 import yaml
 
@@ -27,7 +30,9 @@ def test_the_nvfp4_preset_on_the_gpt(cli, tmp_path):
     assert found[2 : found.index("")] == expected
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp4", "quartet2", "bitnet"])
+@pytest.mark.parametrize(
+    "name", ["fp8", "fp8_current", "fp8_rowwise", "fp8_blocks", "int8", "mxfp8", "mxfp4", "quartet2", "bitnet"]
+)
 def test_presets_differ_in_their_recipe_only(cli, name):
     own = rows(cli("sites", f"policy={name}_recipe"))
     assert own == rows(cli("sites", "policy=nvfp4_recipe", f"policy.default.matmuls={name}"))
@@ -86,3 +91,12 @@ def test_a_run_with_delayed_scaling_resumes_to_the_bit(cli):
 def test_no_option_is_ignored(cli, options, words):
     run = cli("sites", "policy=nvfp4_recipe", options)
     assert run.status != 0 and words in run.err
+
+
+def test_a_named_card_trains_on_a_cpu_and_each_carrier_is_shown(cli):
+    job = "model=mlp", "model.hidden=[32,32]", "policy=fp8_blocks_recipe", "trainer.device=cpu"
+    for more, carrier in (([], "float32"), (["policy.default.accumulate=h100"], "fp8")):
+        run = cli(*job, *more)
+        products = json.loads((run.folder / "run.json").read_text())["products"]
+        assert run.status == 0 and [product["carrier"] for product in products] == [carrier] * 3
+        assert re.search(rf"weight_grad +{carrier}", cli("sites", *job, *more).out)

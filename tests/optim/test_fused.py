@@ -110,9 +110,9 @@ def test_every_instruction_set_and_thread_count_gives_the_same_bits(case, native
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.slow] * bool(at)) for at, c in enumerate(CASES)])
 @pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_triton_gives_the_same_bits(request, case, packed):
-    expected = run(case)
-    request.getfixturevalue("triton")
+def test_triton_gives_the_same_bits(triton, case, packed):
+    with qgrad.kernels.backends.using("auto"):
+        expected = run(case)
     assert_same(run(case, packed=packed), expected)
 
 

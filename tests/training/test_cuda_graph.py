@@ -50,11 +50,10 @@ def test_so_do_replays_of_tritons_launches(cli, monkeypatch, triton):
     assert device.recorded == 1 and device.replayed >= 20
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", JOBS)
-def test_and_real_graphs(cli, triton, name):
-    with qgrad.kernels.backends.using("auto"):
-        assert_same_runs(cli(*JOBS[name], "trainer.cuda_graph=true", steps=24), cli(*JOBS[name], steps=24))
+def test_and_real_graphs(cli, name):
+    assert_same_runs(cli(*JOBS[name], "trainer.cuda_graph=true", steps=24), cli(*JOBS[name], steps=24))
 
 
 class Restless(nn.Linear):

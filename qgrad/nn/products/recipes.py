@@ -145,7 +145,7 @@ _RECIPES = {
     "bf16": lambda: _by_tensor("bf16", "bf16"),
     "fp8": lambda: _by_tensor(Operand("e4m3@tensor", history=1024), Operand("e5m2@tensor", history=1024)),
     "fp8_current": lambda: _by_tensor("e4m3@tensor", "e5m2@tensor"),
-    "fp8_rowwise": lambda: _by_tensor("e4m3@channel", "e4m3@channel"),
+    "fp8_rowwise": lambda: _by_tensor("e4m3@channel:pow2up", "e4m3@channel:pow2up"),
     "fp8_blocks": _fp8_in_blocks,
     "int8": lambda: _by_tensor("int8@channel", "int8@channel"),
     "mxfp8": lambda: _by_tensor("mxfp8:pow2up", "mxfp8:pow2up"),

@@ -1,7 +1,6 @@
 """The main job through the Triton kernels. It needs Hydra, which the library's own tests do not."""
 
 import pytest
-import torch
 
 from qgrad.kernels.backends import using
 
@@ -22,7 +21,7 @@ def test_its_figures_are_those_of_the_native_run(cli, native, triton, launched):
     assert {"round_kernel", "sums_kernel"} == set(launched)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.gpu
 def test_it_learns_and_repeats_on_a_gpu(cli):
     first, second = (cli("experiment=quickstart", "trainer.device=cuda", steps=100) for _ in range(2))
     assert first.rows() == second.rows() and first.summary()["test/accuracy"] > 0.95

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import qgrad
-from qgrad import Matmuls, Rule, quantize_model
+from qgrad import Rule, quantize_model
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RECIPES = ["fp8_current", "fp8_rowwise", "fp8_blocks", "int8"]
@@ -25,6 +25,8 @@ def coded(recipe, tensor, x):
     dtype = E5M2 if (recipe, tensor) == ("fp8_current", "grad") else torch.int8 if recipe == "int8" else E4M3
     tile = {"fp8_current": x.shape, "fp8_blocks": (128 if tensor == "weight" else 1, 128)}.get(recipe, (1, x.shape[1]))
     largest, maxima = torch.tensor(127.0 if recipe == "int8" else torch.finfo(dtype).max), tile_maxima(x, *tile)
+    if recipe == "fp8_rowwise":
+        maxima = largest * (maxima / largest).log2().ceil().exp2()
     scaled = (x * (largest / maxima)).clamp(-largest, largest)
     return (scaled.round() if recipe == "int8" else scaled).to(dtype), maxima / largest
 
@@ -79,28 +81,18 @@ def test_an_h100_adds_the_codes_and_scales_the_sums(card, recipe, is_named):
     assert calls == ([] if is_named else ["_int_mm" if recipe == "int8" else "_scaled_mm"] * 3)
 
 
-def by_torchao(name, layer, x, g, **changes):
+def by_torchao(name, layer, x, g):
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 
-    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(name), emulate=True, **changes)
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(name), emulate=True)
     return step(Float8Linear.from_float(layer, config), x, g)
 
 
-POWERS_OF_TWO = Matmuls(**dict.fromkeys(("output", "input_grad", "weight_grad"), ("e4m3@channel:pow2up",) * 2))
-
-
-@pytest.mark.parametrize(
-    ("recipe", "name", "changes"),
-    [
-        ("fp8_current", "tensorwise", {}),
-        ("fp8_rowwise", "rowwise", {"round_scales_to_power_of_2": False}),
-        (POWERS_OF_TWO, "rowwise", {}),
-    ],
-)
-def test_torchao_gives_the_same_fp8_products(recipe, name, changes):
+@pytest.mark.parametrize(("recipe", "name"), [("fp8_current", "tensorwise"), ("fp8_rowwise", "rowwise")])
+def test_torchao_gives_the_same_fp8_products(recipe, name):
     layer, x, g = problem(160, 256, 144)
-    expected = by_torchao(name, layer, x, g, **changes)
+    expected = by_torchao(name, layer, x, g)
     assert_close_in_norm(step(quantize_model(layer, Rule(matmuls=recipe)), x, g), expected, 1e-6)
 
 

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from qgrad import Quantizer, Rule, quantize_model
 from qgrad.kernels.products.precision import FLOAT32_PRODUCTS
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = torch.backends
 GPU_SWITCHES = (BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn)
 
@@ -109,10 +108,10 @@ def test_nor_a_compiled_graphs(name):
     torch.testing.assert_close(found, expected, atol=2**-11, rtol=1e-5)  # a last bit of a sum can move a code
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_a_gpu_gives_the_same_with_tf32_on(name):
-    _, layer, x, gradient = problem(name, DEVICE)
+    _, layer, x, gradient = problem(name, "cuda")
     with float32_precision("ieee", GPU_SWITCHES):
         expected = step(layer, x, gradient)
     with float32_precision("tf32", GPU_SWITCHES):

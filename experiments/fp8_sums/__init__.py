@@ -1,0 +1,1 @@
+"""The study of FP8 sums on tensor cores."""
