@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def test_back_ends_and_packing_agree(native, codec, case):
 @every_codec
 def test_triton_agrees_with_native(native, triton, codec):
     @seed(str(codec))  # the interpreter is slow, so each codec meets other cases
-    @settings(max_examples=12)
+    @settings(max_examples=6 if re.search("mse|four6", str(codec)) else 12)  # a search takes it twenty times as long
     @given(case=cases(KERNEL_DTYPES, most=6000).filter(lambda case: case[0].numel()))
     def check(case):
         with using("native"):

@@ -136,7 +136,7 @@ class Checked(TorchDispatchMode):
 def test_each_operator_does_what_it_declares():
     with Checked() as checked:
         run_every_operation(layouts(torch.randn(40, 1, 1, 48))["transposed"][:, 0, 0])
-    assert checked.seen == {*TRACED, *OF_PRODUCTS}
+    assert checked.seen == {*TRACED, *OF_PRODUCTS, "draw_key"}
 
 
 @every_codec

@@ -211,6 +211,7 @@ def fused_step(batch: Batch) -> None:
     was_lost = words.new_empty(max(len(flags), 1), dtype=torch.bool)
     if len(flags):
         launch(flags_kernel, -(-len(flags) // _PIECE), words[-len(flags) :], was_lost, len(flags), _PIECE)
-    warps = min(terms.length // _VALUES_A_WARP, _MOST_WARPS)
+    is_heavy = len(batch.recipe.storages) == _ROLES  # it would run out of registers
+    warps = min(terms.length // _VALUES_A_WARP << is_heavy, _MOST_WARPS)
     launch(step_kernel, int(programs.sum()), words, count, was_lost, records, terms, *held, warps=warps)
     table.note_writes()

@@ -170,15 +170,20 @@ class QuantizedLayer(nn.Module):
     def _float32_products(self) -> tuple[Kinds, torch.device] | None:
         """The kinds of product that it leaves to torch in float32, and where, if TF32 could round their operands."""
         for parameter in self._parameters.values() if self.product_kinds else ():
-            if parameter is not None and parameter.dim() > 1:
+            if isinstance(parameter, PackedParameter):  # the compiler cannot follow the stand-in
+                dtype, device = parameter.held.dtype, parameter.held.stored.device
+                if len(parameter.held.shape) > 1:
+                    break
+            elif parameter is not None and parameter.dim() > 1:
+                dtype, device = parameter.dtype, parameter.device
                 break
         else:
-            if "parametrizations" not in self._modules and "weight" not in self.__dict__:
+            is_computed = "parametrizations" in self._modules or "weight" in self.__dict__
+            if not (is_computed and self.product_kinds) or (source := next(self.parameters(), None)) is None:
                 return None
-            parameter = next(self.parameters(), None)
-        if parameter is None or parameter.dtype is not torch.float32 or not self.product_kinds:
+            dtype, device = source.dtype, source.device
+        if dtype is not torch.float32:
             return None
-        device = parameter.device
         if device.type not in ("cpu", "cuda") or torch.is_autocast_enabled(device.type) or self._spares_tf32(device):
             return None
         return self.product_kinds, device

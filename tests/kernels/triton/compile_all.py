@@ -197,17 +197,21 @@ def amd_faults(kernel, takes_logarithms):
     return wrong
 
 
-def faults(target):
+def faults(target, with_one_value=False):
     """What is wrong with each launch of the cases above."""
     is_amd, found = target.startswith("gfx"), []
     CARD[0] = {"sm_80": "a100", "sm_90": "h100", "sm_100": "b200"}.get(target, cards._AMD)
-    for case, call in (CONTIGUOUS | OTHERS | PRODUCTS | (WITH_FP8 | ONE_VALUE if target == "sm_90" else {})).items():
+    cases = (
+        CONTIGUOUS | OTHERS | PRODUCTS | (WITH_FP8 if target == "sm_90" else {}) | (ONE_VALUE if with_one_value else {})
+    )
+    for case, call in cases.items():
         for launch in assembly.launches_of(call):
             kernel = assembly.compiled(launch, target)
             wrong = (amd_faults if is_amd else nvidia_faults)(kernel, "s2fp8" in case)
             wrong = [each for each in wrong if case not in ONE_VALUE or "STACK" not in each]  # it costs no time there
             wide = r"_load_dwordx4" if is_amd else r"ld\.global\.(?:v4\.b32|v2\.b64|v8\.b32|v4\.b64)"
-            if case in CONTIGUOUS and not re.search(wide, kernel.asm["amdgcn" if is_amd else "ptx"]):
+            is_a_stream = case in CONTIGUOUS and launch.kernel.__name__ != "flags_kernel"  # which gathers
+            if is_a_stream and not re.search(wide, kernel.asm["amdgcn" if is_amd else "ptx"]):
                 wrong.append("no 128-bit load")
             found.append({"case": case, "kernel": launch.kernel.__name__, "faults": wrong})
     return found

@@ -38,7 +38,9 @@ def test_every_kernel_compiles_exactly_without_spills_and_with_wide_loads(target
 def test_every_kernel_compiles_under_triton_3_6_too():
     path = os.pathsep.join([str(OLDEST_TRITON), PATH])
     assert outside_the_interpreter("version", path=path).startswith("3.6")
-    assert [each for each in outside_the_interpreter("faults", "sm_90", path=path) if each["faults"]] == []
+    assert [
+        each for each in outside_the_interpreter("faults", "sm_90", "with one value", path=path) if each["faults"]
+    ] == []
     assert outside_the_interpreter("miscompiled", path=path) == []
 
 
