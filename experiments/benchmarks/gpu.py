@@ -54,7 +54,7 @@ def steps(device: torch.device) -> None:
         print_table("Generating", {"32 tokens": gpu_steps.generating(device, 2048, 8, 32)})
     if peer("torchvision"):
         print_table("resnet50", {"batch 64": gpu_steps.resnet(device, "resnet50", (64, 3, 224, 224))})
-    if peer("hydra"):
+    if peer("hydra") and peer("qgrad.conf"):
         gpu_steps.main_job(device, steps=200)
 
 

@@ -103,8 +103,9 @@ def test_nor_a_compiled_graphs(name):
         return aot_autograd(fw_compiler=compiler)(graph, inputs)
 
     torch.compiler.reset()
+    is_whole = name not in ("attention", "transposed")  # torch 2.11 cannot trace the latter's coded parameters
     with float32_precision("bf16"):
-        found = step(torch.compile(layer, backend=rounding_backend, fullgraph=name != "attention"), x, gradient)
+        found = step(torch.compile(layer, backend=rounding_backend, fullgraph=is_whole), x, gradient)
     torch.testing.assert_close(found, expected, atol=2**-11, rtol=1e-5)  # a last bit of a sum can move a code
 
 
