@@ -62,6 +62,9 @@ class StandIn:
                 _has(a_scales, (m, 1), (1, 1)) and _has(b_scales, (1, n), (1, 1))
             ):
                 _require(a_scales.numel() == 1 or dtype is torch.bfloat16, "scales by rows give only bfloat16")
+                _require(
+                    a_scales.numel() == 1 or b.dtype is FP8[0], "torch's own kernel for rows takes only e4m3 as mat2"
+                )
                 y = self.sums(a[None], b[None], promotes=not use_fast_accum)[0] * (a_scales * b_scales)
             else:
                 _require(

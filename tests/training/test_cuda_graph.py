@@ -82,6 +82,26 @@ def test_a_model_that_no_graph_can_follow_runs_eagerly(cli, monkeypatch, own_reg
     assert run.rows() == expected.rows() and run.repeatable() == expected.repeatable()
 
 
+class MeanTeacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(64, 10), nn.Linear(64, 10).requires_grad_(False)
+        self.seen = torch.zeros(())
+
+    def forward(self, x):
+        if self.training:
+            self.teacher.weight.data.lerp_(self.student.weight.data, 0.1)
+            self.seen += 1
+        return self.student(x.flatten(1)) + self.teacher(x.flatten(1)) / (1 + self.seen)
+
+
+def test_the_check_puts_back_all_that_a_forward_pass_writes_to(cli, monkeypatch, own_registry):
+    qgrad.register("model", "taught")(lambda: MeanTeacher())
+    device, job = pretend_graphs(monkeypatch), ("quantizer=none", "model=taught", *SMALL[2:], "trainer.device=cpu")
+    assert_same_runs(cli(*job, "trainer.cuda_graph=true", steps=14), cli(*job, steps=14))
+    assert device.replayed > 4
+
+
 def test_a_cpu_says_that_it_has_no_graphs(cli):
     run = cli(*MAIN_JOB, "trainer.device=cpu", "trainer.cuda_graph=true")
     assert run.status == 0 and "cpu has no CUDA graphs. Steps run eagerly" in run.err

@@ -55,7 +55,8 @@ def multiply(
             takes_bias = bias is None or (bias.dtype is dtype and dtype.itemsize == 2 and not has_blocks)
             if left.itemsize == 1:
                 by_row = [scales is not None and scales.dim() == 2 for scales in (a_scales, b_scales)]
-                is_final = takes_bias and (not any(by_row) or (all(by_row) and dtype is torch.bfloat16))
+                takes_rows = all(by_row) and dtype is torch.bfloat16 and right.dtype is torch.float8_e4m3fn
+                is_final = takes_bias and (takes_rows or not any(by_row))
                 is_final = is_final and right.shape[2] == columns
                 sums = _fp8_sums(a, b, bias, dtype) if is_final else _fp8_sums(_of_blocks(a), _of_blocks(b))
             else:

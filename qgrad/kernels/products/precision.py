@@ -13,13 +13,14 @@ import torch
 
 from qgrad.common.torch_private import get_float32_precision, set_float32_precision
 
+Undo = Callable[[], object]
+
 
 class _Switch(NamedTuple):
-    """`find` returns its setting if that loses precision, and otherwise something false."""
+    """`is_on` tells whether it loses precision, and `turn_off` returns what puts it back."""
 
-    find: Callable[[], Any]
-    turn_off: Callable[[], object]
-    restore: Callable[[Any], None]
+    is_on: Callable[[], Any]
+    turn_off: Callable[[], Undo]
 
 
 class FullPrecision:
@@ -27,57 +28,97 @@ class FullPrecision:
 
     def __init__(self, switches: Sequence[_Switch]) -> None:
         self._switches, self._lock, self._depth = switches, threading.Lock(), 0
-        self._before: list[tuple[_Switch, Any]] = []
+        self._undo: list[Undo] = []
 
     def is_needed(self) -> bool:
         """Whether any of its switches is on, or is being held off by another thread."""
-        return bool(self._before) or any([switch.find() for switch in self._switches])  # noqa: C419  (it is quicker)
+        return bool(self._undo) or any([switch.is_on() for switch in self._switches])  # noqa: C419  (it is quicker)
 
     def __enter__(self) -> None:
         with self._lock:
             self._depth += 1
             for switch in self._switches:
-                if setting := switch.find():
-                    self._before.append((switch, setting))
-                    switch.turn_off()
+                if switch.is_on():
+                    self._undo.append(switch.turn_off())
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._depth -= 1
-            while self._before and not self._depth:
-                switch, setting = self._before.pop(0)
-                switch.restore(setting)
+            while self._undo and not self._depth:
+                self._undo.pop(0)()
+
+
+def _restore(backend: str, kind: str, precision: str) -> None:
+    set_float32_precision(backend, kind, "none")  # it may have been following another, and should go on doing so
+    if get_float32_precision(backend, kind) != precision:
+        set_float32_precision(backend, kind, precision)
 
 
 def _float32_switch(backend: str, kind: str) -> _Switch:
-    def find() -> str | None:
-        precision = get_float32_precision(backend, kind)
-        return precision if precision in ("tf32", "bf16") else None
+    def turn_off() -> Undo:
+        # cuDNN's default, which gives way to the switches above it, cannot be set again. So one of those is tried.
+        for level in ("all", kind) if get_float32_precision(backend, "all") == "none" else (kind,):
+            undo = functools.partial(_restore, backend, level, get_float32_precision(backend, level))
+            set_float32_precision(backend, level, "ieee")
+            if get_float32_precision(backend, kind) == "ieee":
+                break
+            undo()
+        return undo
 
-    def restore(precision: str) -> None:
-        set_float32_precision(backend, kind, "none")  # it may have been following another, and should go on doing so
-        if get_float32_precision(backend, kind) != precision:
-            set_float32_precision(backend, kind, precision)
-
-    return _Switch(find, functools.partial(set_float32_precision, backend, kind, "ieee"), restore)
+    return _Switch(lambda: get_float32_precision(backend, kind) in ("tf32", "bf16"), turn_off)
 
 
-def _cublas_switch(name: str) -> _Switch:
-    write = functools.partial(setattr, torch.backends.cuda.matmul, name)
-    return _Switch(functools.partial(getattr, torch.backends.cuda.matmul, name), functools.partial(write, False), write)
+def _flag(owner: Any, name: str) -> _Switch:
+    def turn_off() -> Undo:
+        undo = functools.partial(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, False)
+        return undo
 
+    return _Switch(functools.partial(getattr, owner, name), turn_off)
+
+
+def _if_readable(switch: _Switch) -> _Switch:
+    def is_on() -> Any:
+        try:
+            return switch.is_on()
+        except RuntimeError:  # the user has let it disagree already
+            return False
+
+    return switch._replace(is_on=is_on)
+
+
+def _turn_off_old_matmuls() -> Undo:
+    before, of_the_cpu = torch.get_float32_matmul_precision(), get_float32_precision("mkldnn", "matmul")
+    torch.set_float32_matmul_precision("highest")
+    return lambda: (torch.set_float32_matmul_precision(before), _restore("mkldnn", "matmul", of_the_cpu))
+
+
+OLD_SWITCHES = "old"
+"""A kind to hold first around a user's code: torch raises if that reads `allow_tf32` while newer switches differ."""
 
 FLOAT32_PRODUCTS = {
-    (device, kind): FullPrecision([_float32_switch(backend, kind)])
-    for device, backend in (("cuda", "cuda"), ("cpu", "mkldnn"))
-    for kind in ("matmul", "conv", "rnn")
+    **{
+        (device, kind): FullPrecision([_float32_switch(backend, kind)])
+        for device, backend in (("cuda", "cuda"), ("cpu", "mkldnn"))
+        for kind in ("matmul", "conv", "rnn")
+    },
+    ("cpu", OLD_SWITCHES): FullPrecision([]),
+    ("cuda", OLD_SWITCHES): FullPrecision(
+        [
+            _if_readable(_flag(torch.backends.cudnn, "allow_tf32")),
+            _if_readable(_Switch(lambda: torch.get_float32_matmul_precision() != "highest", _turn_off_old_matmuls)),
+        ]
+    ),
 }
 """By the type of device and the kind of product: float32 is multiplied as it is, and not in TF32 or bfloat16."""
 
 FLOAT32_SUMS = {
-    torch.bfloat16: FullPrecision([_cublas_switch("allow_bf16_reduced_precision_reduction")]),
+    torch.bfloat16: FullPrecision([_flag(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction")]),
     torch.float16: FullPrecision(
-        [_cublas_switch(name) for name in ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")]
+        [
+            _flag(torch.backends.cuda.matmul, name)
+            for name in ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")
+        ]
     ),
 }
 """By the operands' dtype: cuBLAS keeps all partial sums in float32."""

@@ -18,6 +18,7 @@ from qgrad.codecs.coding import Coding
 from qgrad.common.sharding import note_gathered
 from qgrad.common.torch_private import never_compiled, version_of
 from qgrad.errors import SettingError
+from qgrad.kernels.products.precision import OLD_SWITCHES
 from qgrad.metrics.reporting import is_heard
 from qgrad.metrics.site import Site
 from qgrad.nn.calls.counter import CallCounter
@@ -41,6 +42,9 @@ _STOCK_GETATTR = nn.Module.__getattr__  # torch.fx patches it while it traces
 def _stamp(x: Tensor) -> int:
     """A number that an in-place op changes."""
     return int(Fingerprint.of(x).value) if x.is_inference() else version_of(x)
+
+
+_STOCK_FORWARDS = ("torch.nn.", "transformers.pytorch_utils")
 
 
 class QuantizedLayer(nn.Module):
@@ -184,9 +188,15 @@ class QuantizedLayer(nn.Module):
             dtype, device = source.dtype, source.device
         if dtype is not torch.float32:
             return None
-        if device.type not in ("cpu", "cuda") or torch.is_autocast_enabled(device.type) or self._spares_tf32(device):
+        if device.type not in ("cpu", "cuda"):
             return None
-        return self.product_kinds, device
+        if not self.float_class.forward.__module__.startswith(_STOCK_FORWARDS):  # which may also turn autocast off
+            return (OLD_SWITCHES, *self.product_kinds), device
+        return (
+            None
+            if torch.is_autocast_enabled(device.type) or self._spares_tf32(device)
+            else (self.product_kinds, device)
+        )
 
     def _spares_tf32(self, device: torch.device) -> bool:
         """Whether torch multiplies nothing for it, or only values that TF32 holds."""

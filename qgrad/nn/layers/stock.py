@@ -30,20 +30,21 @@ class _Multiplies(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def _always_codes(site: object) -> bool:
+    """Whether what leaves it, in either direction, is sure to be in its codecs' formats."""
+    return isinstance(site, Quantizer) and not site._is_off and site.observer is None and site.estimator.only_masks
+
+
 class _OneProduct(QuantizedLayer):
     """Multiplies its input by its weight."""
 
     takes_matmuls = True
 
     def _spares_tf32(self, device: torch.device) -> bool:
-        if not self.float_class.forward.__module__.startswith(("torch.nn.", "transformers.pytorch_utils")):
-            return False
         if self.layer_matmuls is not None:
             return True
         sites: Any = self.quantizers._modules
-        if device.type != "cuda" or not all(
-            isinstance(sites.get(role), Quantizer) for role in ("input", "weight", "output")
-        ):
+        if device.type != "cuda" or not all(_always_codes(sites.get(role)) for role in ("input", "weight", "output")):
             return False
         codecs = sites["input"].forward_codec, sites["weight"].forward_codec, sites["output"].backward_codec
         return all(

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from qgrad.common.torch_private import never_compiled, next_node_number, nodes_since, run_while_tracing
+from qgrad.common.torch_private import never_compiled, next_node_number, nodes_since, run_while_tracing, tree_leaves
 from qgrad.kernels.products import dispatch as products
-from qgrad.kernels.products.precision import FLOAT32_PRODUCTS, FullPrecision
+from qgrad.kernels.products.precision import FLOAT32_PRODUCTS, OLD_SWITCHES, FullPrecision
 
 Kinds = tuple[str, ...]
-"""Which of torch's switches concern a layer: matmul, conv or rnn."""
+"""Which of torch's switches concern a layer: matmul, conv or rnn; and first, for a user's code, `OLD_SWITCHES`."""
 
+_ANY_NODE = re.compile("^(?!.*AccumulateGrad)")
 _MULTIPLYING_NODE = re.compile(r"(?i)mm|mv|conv|rnn|lstm|gru|linear|matmul|attention")
 
 
@@ -43,9 +44,15 @@ def _is_reduced(device_type: str, kinds: Kinds) -> bool:
 
 def _eagerly(kinds: Kinds, device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     switches, first = [FLOAT32_PRODUCTS[device.type, kind] for kind in kinds], next_node_number()
+    # In a user's code any node may multiply, as when it sets off a checkpoint's recomputation.
+    nodes = _ANY_NODE if OLD_SWITCHES in kinds and _is_reduced(device.type, kinds) else _MULTIPLYING_NODE
     with _held(switches):
         result = function(*args, **kwargs)
-    _guard_nodes(switches, result, first)
+    if torch.is_grad_enabled():
+        # A user's layer may return a dataclass, or keep a result in an attribute.
+        owners = [*tree_leaves(result), *(getattr(each, "__self__", None) for each in (function, *args[:1]))]
+        kept = [list(vars(each).values()) for each in owners if OLD_SWITCHES in kinds and hasattr(each, "__dict__")]
+        _guard_nodes(switches, nodes, [result, kept], first)
     return result
 
 
@@ -56,12 +63,12 @@ def _held(switches: Sequence[FullPrecision]) -> ExitStack:
     return stack
 
 
-def _guard_nodes(switches: Sequence[FullPrecision], results: Any, first: int) -> None:
+def _guard_nodes(switches: Sequence[FullPrecision], names: re.Pattern[str], results: Any, first: int) -> None:
     for node in nodes_since(first, results) if torch.is_grad_enabled() else ():
         name = node.name()
         is_users = hasattr(node, "apply") and not name.startswith(("Estimated", "ThreeMatmuls"))
-        if is_users or _MULTIPLYING_NODE.search(name):
-            guard = _NodeGuard(switches)
+        if is_users or names.search(name):
+            guard = _NodeGuard(switches, names)
             node.register_prehook(guard.before)
             node.register_hook(guard.after)
 
@@ -69,8 +76,8 @@ def _guard_nodes(switches: Sequence[FullPrecision], results: Any, first: int) ->
 class _NodeGuard:
     """Holds the switches off while one autograd node runs. If that raises, they come back when the node is freed."""
 
-    def __init__(self, switches: Sequence[FullPrecision]) -> None:
-        self._switches, self._first = switches, 0
+    def __init__(self, switches: Sequence[FullPrecision], names: re.Pattern[str]) -> None:
+        self._switches, self._names, self._first = switches, names, 0
         self._hold: ExitStack | None = None
 
     def before(self, _: Any) -> None:
@@ -78,7 +85,7 @@ class _NodeGuard:
 
     def after(self, gradients: Any, _: Any) -> None:
         self.__del__()
-        _guard_nodes(self._switches, gradients, self._first)  # for second derivatives
+        _guard_nodes(self._switches, self._names, gradients, self._first)  # for second derivatives
 
     def __del__(self) -> None:
         hold, self._hold = self._hold, None
@@ -142,7 +149,9 @@ class _ByOperators(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _PRODUCTS.get(getattr(function, "__name__", ""), ""), kwargs or {}
         # The compiler compiles again when the switch of matmuls changes, but not for that of convolutions.
-        if not name or not (name in _CONVOLUTIONS or _is_reduced(self.device.type, self.kinds[:1])):
+        if not name or torch.is_autocast_enabled(self.device.type):
+            return function(*args, **kwargs)
+        if not (name in _CONVOLUTIONS or _is_reduced(self.device.type, ("matmul",))):
             return function(*args, **kwargs)
         if not kwargs and all(each.dtype is torch.float32 for each in args[:2] if isinstance(each, Tensor)):
             if len(args) == _CONVOLUTIONS.get(name) and not isinstance(args[4], str):

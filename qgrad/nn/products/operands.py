@@ -101,7 +101,7 @@ class OperandSite(MatmulSite):
     def _describe(self) -> None:
         """Note what the kernels need to know of the codec, so that a pass need not ask."""
         codec: Any = self.forward_codec or self.backward_codec
-        self.is_random = codec.may_draw_random_bits
+        self.is_random = codec.element().draws_random_bits if codec.has_element_format else codec.may_draw_random_bits
         self.rounding: Rounding | None = None
         """None for a codec that only its own code can run."""
         self._finds_own_range = False

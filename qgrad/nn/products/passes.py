@@ -173,7 +173,13 @@ class ThreeMatmuls(torch.autograd.Function):
         for reading in ctx.readings:
             reporting.record_later(reading)
         needs = dict(zip(("input_grad", "weight_grad"), ctx.needs_input_grad, strict=False))
-        uses = {matmul: _uses(call, matmul, gradient) for matmul in needs if needs[matmul] and call.plans[matmul].casts}
+        # A matmul in float draws its keys as it codes, so none after it may draw ahead.
+        may_draw = not needs["input_grad"] or call.plans["input_grad"].casts is not None
+        uses = {
+            matmul: _uses(call, matmul, gradient)
+            for matmul in needs
+            if needs[matmul] and call.plans[matmul].casts and may_draw
+        }
         rounder, values = _rounder(call, weight, is_forward=False), values_of(weight)
         x = gradient if x is None else values_of(x)  # only its stand-in, unless it was saved
         _advance(call, rounder, "end" if call.training else "none", [(gradient, [own[0] for own in uses.values()])])

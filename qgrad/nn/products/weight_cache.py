@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from qgrad.common import capture
 from qgrad.common.sharding import as_optimized
@@ -25,7 +26,7 @@ class WeightCache:
     """What one layer's matmuls have made of its weights. An attention layer has several."""
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[Any, ...], tuple[tuple[Any, ...], Tensor, RoundedWeight]] = {}
+        self._entries: dict[tuple[Any, ...], tuple[tuple[Any, ...], list[Tensor], RoundedWeight]] = {}
 
     @staticmethod
     def takes(weight: Tensor) -> bool:
@@ -47,9 +48,13 @@ class WeightCache:
         return entry[2] if entry is not None and entry[0] == stamp else None
 
     def put(self, weight: Tensor, matmul: str, settings: Any, rounded: RoundedWeight) -> None:
-        """Keep `rounded`, and the parameter, so that no other can take its place."""
+        """Keep `rounded`, and the parameter and its memory, so that no other can take their place."""
         place, stamp = self._place_and_stamp(weight, matmul, settings)
-        self._entries[place] = stamp, base_of(weight), rounded
+        self._entries[place] = stamp, [base_of(weight), weight.detach()], rounded
+
+    def clear(self) -> None:
+        """Forget all."""
+        self._entries.clear()
 
 
 class CachesWeights(nn.Module):
@@ -74,10 +79,15 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
     ...         layer(batch).sum().backward()
     """
     holders = [each for each in model.modules() if isinstance(each, CachesWeights) and each.weight_cache is None]
-    for holder in holders:
-        vars(holder)["weight_cache"] = WeightCache()
+    caches = [vars(holder).setdefault("weight_cache", WeightCache()) for holder in holders]
+
+    def forget(*_: object) -> None:
+        for cache in caches:
+            cache.clear()
+
     try:
-        yield
+        with register_optimizer_step_post_hook(forget):  # torch's fused steps raise no weight's version
+            yield
     finally:
         for holder in holders:
             del vars(holder)["weight_cache"]

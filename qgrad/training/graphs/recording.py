@@ -26,9 +26,12 @@ class Snapshot:
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._gradients = [parameter.grad for parameter in self._trained]
         state = [] if optimizer is None else list(optimizer.state.values())
-        found = tree_leaves([self._trained, self._gradients, list(model.buffers()), state])
-        self._tensors = [x.detach() for x in found if isinstance(x, Tensor)]
+        # A forward pass may write to any tensor that a module has, as to the frozen weights of a mean teacher.
+        owned = tree_leaves([vars(module) for module in model.modules()])
+        found = [*owned, *self._gradients, *tree_leaves(state)]
+        self._tensors = [x.data for x in {id(x): x for x in found if type(x) in (Tensor, nn.Parameter)}.values()]
         self._values = [x.to("cpu", copy=True) for x in self._tensors]
+        self._generators = {each: each.get_state() for each in owned if isinstance(each, torch.Generator)}
         self._device, self._random = device, random_state(device)
         self._stepper = optimizer._stepper if isinstance(optimizer, QuantizedOptimizer) else None
         self._steps = 0 if self._stepper is None else self._stepper.steps
@@ -36,7 +39,10 @@ class Snapshot:
     def restore(self) -> None:
         """Put it all back."""
         for x, value in zip(self._tensors, self._values, strict=True):
-            x.data.copy_(value)  # with its old version, under which others have kept results
+            if not _are_same(x.cpu(), value):
+                x.copy_(value)  # through `data`, so it keeps the version under which others have kept results
+        for generator, state in self._generators.items():
+            generator.set_state(state)
         for parameter, gradient in zip(self._trained, self._gradients, strict=True):
             parameter.grad = gradient
         set_random_state(self._random, self._device)
@@ -45,13 +51,16 @@ class Snapshot:
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether every bit agrees."""
-        ours, theirs = (tree_leaves([each._values, each._random]) for each in (self, other))
+        ours, theirs = (
+            tree_leaves([each._values, each._random, [*each._generators.values()]]) for each in (self, other)
+        )
         return len(ours) == len(theirs) and all(map(_are_same, ours, theirs))
 
 
 def _are_same(a: Any, b: Any) -> bool:
     if not isinstance(a, Tensor):
         return a == b
+    a, b = (x.to_dense().float() if x.is_floating_point() and x.itemsize == 1 else x.to_dense() for x in (a, b))
     return same_bits(a, b) if a.is_floating_point() else torch.equal(a, b)
 
 

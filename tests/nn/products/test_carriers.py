@@ -143,6 +143,20 @@ def test_an_operand_without_a_codec_counts_by_its_dtype(card):
     assert carriers_of(layer) == ["bf16"] * 3
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Matmuls(input_grad=("nf4:sr", "int4:sr"), weight_grad=("mxfp4:sr", "mxfp4:sr")),
+        Matmuls(output=("sign", "mxfp4:sr"), input_grad=("mxfp4:sr", "sign"), weight_grad=("nf4:sr", "int4:sr")),
+    ],
+)
+def test_keys_are_drawn_in_one_order_whatever_the_carriers(card, recipe):
+    card("h100")
+    (layer, in_float32), x, g = twins(nn.Linear(32, 32), recipe), torch.randn(32, 32), torch.randn(32, 32)
+    assert_only_the_sums_differ(layer, step(layer, x, g), step(in_float32, x, g))
+    assert {"bf16", "float32"} <= set(carriers_of(layer))
+
+
 def test_int8_sums_never_wrap(card):
     card("a100")
     layer = quantize_model(nn.Linear(140_000, 1, bias=False), Rule(matmuls=Matmuls(output=("q8.0", "q8.0"))))

@@ -1,6 +1,10 @@
 """torch's switches for TF32, and for bfloat16 on a CPU, never reach a quantized layer's float32 products."""
 
 import copy
+import dataclasses
+import subprocess
+import sys
+import textwrap
 import threading
 
 import pytest
@@ -8,6 +12,7 @@ import torch
 from support import CPU_SWITCHES, assert_all_same, float32_precision, step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from qgrad import Quantizer, Rule, quantize_model
 from qgrad.kernels.products.precision import FLOAT32_PRODUCTS
@@ -21,9 +26,18 @@ class RoundsWhenAllowed(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function._opname
-        switch = 1 if name.startswith("convolution") else 2 if "rnn" in name else 0 if name.endswith("mm") else None
+        switch = (
+            1
+            if name.startswith("convolution")
+            else 2
+            if "rnn" in name
+            else 0
+            if name.rstrip("_").endswith("mm")
+            else None
+        )
         if function.namespace == "aten" and switch is not None and CPU_SWITCHES[switch].fp32_precision == "bf16":
-            args = [x.bfloat16().float() if getattr(x, "dtype", None) is torch.float32 else x for x in args]
+            rounded = [x.bfloat16().float() if getattr(x, "dtype", None) is torch.float32 else x for x in args]
+            args = [args[0], *rounded[1:]] if name.endswith("_") else rounded
         return function(*args, **(kwargs or {}))
 
 
@@ -69,6 +83,76 @@ def test_neither_pass_is_rounded(name):
         assert_all_same(step(layer, x, gradient), expected)
         assert not torch.equal(step(stock, x, gradient)[0], unrounded[0])
         assert [switch.fp32_precision for switch in CPU_SWITCHES] == ["bf16"] * 3
+
+
+@dataclasses.dataclass
+class Output:
+    y: torch.Tensor
+
+
+def without_autocast(layer, x):
+    with torch.autocast("cpu", enabled=False):
+        return x @ layer.weight
+
+
+WAYS = {
+    "a dataclass": lambda layer, x: Output(x @ layer.weight),
+    "an attribute": lambda layer, x: setattr(layer, "kept", x @ layer.weight),
+    "without autocast": without_autocast,
+    "a checkpoint": lambda layer, x: checkpoint(lambda x, w: (x @ w).sin(), x, layer.weight, use_reentrant=False),
+    "into a view": lambda layer, x: x.new_zeros(2, 32, 32)[0].addmm_(x, layer.weight),
+}
+
+
+class Own(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.weight, self.way = nn.Parameter(torch.randn(32, 32) / 9), way
+
+    def forward(self, x):
+        return WAYS[self.way](self, x)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_nor_those_of_a_forward_of_ones_own(way):
+    layer, x = quantize_model(Own(way), Rule(weight="q4.12")), torch.randn(32, 32, requires_grad=True)
+
+    def results():
+        with torch.autocast("cpu", enabled=way == "without autocast"):
+            y = layer(x)
+        y = layer.kept if y is None else getattr(y, "y", y)
+        return y, *torch.autograd.grad(y, (x, layer.weight), x)
+
+    expected = results()
+    with float32_precision("bf16"), RoundsWhenAllowed():
+        assert_all_same(results(), expected)
+
+
+@pytest.mark.parametrize(("estimator", "is_spared"), [("ste", True), ("ewgs", False)])
+def test_tf32_stays_on_only_where_it_holds_all_three_operands(estimator, is_spared):
+    rule = Rule(weight="q4.4", input="q4.4", output=Quantizer("q4.4", "q4.4", estimator=estimator))
+    assert quantize_model(nn.Linear(2, 2), rule)._spares_tf32(torch.device("cuda")) == is_spared
+
+
+@pytest.mark.slow
+def test_torchs_old_switches_can_be_read_inside_and_its_defaults_stay():
+    program = """
+        import torch
+        from qgrad.kernels.products.precision import FLOAT32_PRODUCTS as HOLDS
+        backends = torch.backends
+        def conv_under_a_global_switch():
+            with backends.flags(fp32_precision="ieee"):
+                return backends.cudnn.conv.fp32_precision
+        before = conv_under_a_global_switch()
+        with HOLDS["cuda", "conv"]:
+            assert backends.cudnn.conv.fp32_precision == "ieee"
+        assert conv_under_a_global_switch() == before and backends.cudnn.allow_tf32
+        torch.set_float32_matmul_precision("medium")
+        with HOLDS["cuda", "old"], HOLDS["cuda", "matmul"], HOLDS["cuda", "conv"]:
+            assert not (backends.cudnn.allow_tf32 or backends.cuda.matmul.allow_tf32)
+        assert torch.get_float32_matmul_precision() == "medium" and backends.cudnn.allow_tf32
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)  # a fresh process has the defaults
 
 
 def test_nor_are_second_derivatives():

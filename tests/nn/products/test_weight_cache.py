@@ -82,3 +82,16 @@ def test_the_meter_counts_each_use():
             micro_batches(layer)
         rows.append(meter.by_site())
     assert rows[0] == rows[1]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_so_are_torchs_fused_steps_and_memory_that_is_used_again(kind):
+    layer, x = quantize_model(nn.Linear(32, 16), Rule(matmuls="mxfp8")), torch.randn(8, 32)
+    optimizer = kind(layer.parameters(), 0.1, fused=True)
+    with qgrad.cached_weights(layer):
+        layer(x).sum().backward()
+        optimizer.step()
+        assert_same(layer(x), copy.deepcopy(layer)(x))
+        for _ in range(2):
+            layer.weight.data = 2 * layer.weight.data
+        assert_same(layer(x), copy.deepcopy(layer)(x))
