@@ -90,7 +90,12 @@ def _if_readable(switch: _Switch) -> _Switch:
 def _turn_off_old_matmuls() -> Undo:
     before, of_the_cpu = torch.get_float32_matmul_precision(), get_float32_precision("mkldnn", "matmul")
     torch.set_float32_matmul_precision("highest")
-    return lambda: (torch.set_float32_matmul_precision(before), _restore("mkldnn", "matmul", of_the_cpu))
+
+    def undo() -> None:
+        torch.set_float32_matmul_precision(before)
+        _restore("mkldnn", "matmul", of_the_cpu)
+
+    return undo
 
 
 OLD_SWITCHES = "old"

@@ -206,7 +206,7 @@ class LayerMatmuls(CachesWeights):
             for history in self._histories:
                 history.has_run_alone = True
         needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
-        wanted = tuple([name for name, need in zip(_BACKWARD, needs, strict=False) if need and is_recorded])
+        wanted = tuple([name for name, need in zip(_BACKWARD, needs[:2], strict=True) if need and is_recorded])
         event = beginning(has_backward=any(needs)) if self.training else "none"
         call = Call(self, layout, self.plans(tensors, device), dtype, is_parameter, self.training, wanted, event)
         y = unwatched(ThreeMatmuls.apply, x, weight, bias, call)

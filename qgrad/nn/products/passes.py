@@ -172,7 +172,7 @@ class ThreeMatmuls(torch.autograd.Function):
         x, weight, *kept = ctx.saved_tensors
         for reading in ctx.readings:
             reporting.record_later(reading)
-        needs = dict(zip(("input_grad", "weight_grad"), ctx.needs_input_grad, strict=False))
+        needs = dict(zip(("input_grad", "weight_grad"), ctx.needs_input_grad[:2], strict=True))
         # A matmul in float draws its keys as it codes, so none after it may draw ahead.
         may_draw = not needs["input_grad"] or call.plans["input_grad"].casts is not None
         uses = {

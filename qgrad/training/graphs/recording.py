@@ -28,7 +28,7 @@ class Snapshot:
         state = [] if optimizer is None else list(optimizer.state.values())
         # A forward pass may write to any tensor that a module has, as to the frozen weights of a mean teacher.
         owned = tree_leaves([vars(module) for module in model.modules()])
-        found = [*owned, *self._gradients, *tree_leaves(state)]
+        found: list[Any] = [*owned, *self._gradients, *tree_leaves(state)]
         self._tensors = [x.data for x in {id(x): x for x in found if type(x) in (Tensor, nn.Parameter)}.values()]
         self._values = [x.to("cpu", copy=True) for x in self._tensors]
         self._generators = {each: each.get_state() for each in owned if isinstance(each, torch.Generator)}
