@@ -48,7 +48,7 @@ _define(
 )
 _define(
     "delayed_range(Tensor x, Tensor maxima, Tensor latest, bool counts, Tensor? after) -> Tensor",
-    lambda x, maxima, latest, counts, after: delayed_range(x, maxima, latest, counts),
+    lambda x, maxima, latest, counts, after: delayed_range(x, maxima, latest, counts).contiguous(),
     lambda x, *_: x.new_empty(2, 1, dtype=torch.float32),
 )
 

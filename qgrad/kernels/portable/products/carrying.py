@@ -138,4 +138,4 @@ def delayed_range(x: Tensor, maxima: Tensor, latest: Tensor, counts: bool) -> Te
     if counts:
         latest.data.copy_(torch.maximum(latest, own))
     earlier = maxima.max().float()
-    return torch.where(earlier > 0, earlier, own).repeat(2, 1)
+    return torch.where(earlier > 0, earlier, own).expand(2, 1)
