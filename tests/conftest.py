@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -7,6 +8,7 @@ import pytest
 import torch
 from card import pretend_card
 from hypothesis import HealthCheck, settings
+from support import on_a_large_stack
 
 from qgrad.kernels import backends
 from qgrad.kernels.backends import using
@@ -62,6 +64,12 @@ def pytest_collection_modifyitems(config, items):
         searches = ":mse" in item.name and item.nodeid.startswith(EVERY_CODEC_FILES)  # 28 portable round trips each
         if runs_the_trainer or searches or item.nodeid.startswith(SLOW_FILES):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    if item.get_closest_marker("slow"):  # Triton's interpreter and the compilers go deep, and gain up to a quarter
+        item.runtest = functools.partial(on_a_large_stack, item.runtest)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -47,6 +47,14 @@ def float32_precision(precision, switches=CPU_SWITCHES):
             switch.fp32_precision = setting
 
 
+def on_a_large_stack(function, *arguments):
+    """CPython maps frames 16 kB at a time, anew for each call across an edge. One huge frame brings room for all."""
+    return function(*arguments)
+
+
+on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=70_000)
+
+
 def python_calls(call):
     """The names of the Python functions that run when `call` is repeated."""
     names = []

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from card import StandIn, pretend_card
-from support import step
+from support import on_a_large_stack, step
 
 import qgrad
 from experiments.benchmarks import assembly
@@ -313,4 +313,4 @@ def unprobed():
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(on_a_large_stack(globals()[sys.argv[1]], *sys.argv[2:])))
