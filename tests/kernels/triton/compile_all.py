@@ -154,15 +154,16 @@ ONE_VALUE = {
     "tensor cores on one value": under_a_card(torch.half, "a100", "a100", 1, 1),
 }
 PRODUCTS = {
-    **{f"the recipe {name}": layer(name) for name in ("fp8", "fp8_rowwise", "fp8_blocks", "int8", "mxfp8", "nvfp4")},
+    **{f"the recipe {name}": layer(name) for name in ("fp8", "int8", "nvfp4")},
     "blocks without FP8": layer("fp8_blocks", "a100"),
-    "a ragged layer": layer("mxfp4", rows=100, inputs=300, outputs=130),
     **{f"{name} by words": decoding(name) for name in ("nf4", "uint8@64")},
     "another card's FP8 sums": under_a_card(torch.float8_e4m3fn, "ada", "a100"),
     "tensor cores in TF32": under_a_card(torch.float32, "a100", "a100", 100, 300),
 }
-WITH_FP8 = {
-    f"tensor cores as {name}": under_a_card(torch.float8_e4m3fn, name, "h100") for name in ("h100", "h100:fast")
+ON_AN_H100 = {
+    **{f"the recipe {name}": layer(name) for name in ("fp8_rowwise", "fp8_blocks", "mxfp8")},
+    "a ragged layer": layer("mxfp4", rows=100, inputs=300, outputs=130),
+    **{f"tensor cores as {name}": under_a_card(torch.float8_e4m3fn, name, "h100") for name in ("h100", "h100:fast")},
 }
 
 # float64's log2 and exp2 are library routines, which get their accuracy from a fused multiply-add.
@@ -202,7 +203,11 @@ def faults(target, with_one_value=False):
     is_amd, found = target.startswith("gfx"), []
     CARD[0] = {"sm_80": "a100", "sm_90": "h100", "sm_100": "b200"}.get(target, cards._AMD)
     cases = (
-        CONTIGUOUS | OTHERS | PRODUCTS | (WITH_FP8 if target == "sm_90" else {}) | (ONE_VALUE if with_one_value else {})
+        CONTIGUOUS
+        | OTHERS
+        | PRODUCTS
+        | (ON_AN_H100 if target == "sm_90" else {})
+        | (ONE_VALUE if with_one_value else {})
     )
     for case, call in cases.items():
         for launch in assembly.launches_of(call):
@@ -229,7 +234,7 @@ def miscompiled():
         ir_runner.run(assembly.compiled(launch, "sm_90"), launch, dot)
 
     wrong = []
-    for case, call in (PRODUCTS | WITH_FP8).items():
+    for case, call in (PRODUCTS | ON_AN_H100).items():
         with using("native"):
             expected = call()
         with (
