@@ -1,93 +1,31 @@
 """Collects sizes and errors per site while it is active."""
 
-import itertools
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 from torch import Tensor
 
 from qgrad.codecs.base import Codec
 from qgrad.common import capture
-from qgrad.common.readback import copied_at_once
 from qgrad.common.sharding import as_optimized
-from qgrad.common.torch_private import after_backward, backward_task
 from qgrad.kernels.shortcuts import count_updates
+from qgrad.metrics import backlog, occasions
 from qgrad.metrics.details import DETAILS, GRADIENT, SUM_TAGS, Agreement, Details, sum_figures
-from qgrad.metrics.exponents import histograms
+from qgrad.metrics.occasions import OPTIMIZER_STEP
 from qgrad.metrics.running_sums import SampledSums, Verdict
 from qgrad.metrics.site import Site
 from qgrad.metrics.tally import Reading, Tally, measure
 
 # Shared by all threads, because on an accelerator the backward pass runs in another one.
 active: list["Meter"] = []
-_lock = threading.Lock()
-_pass_numbers = itertools.count()
-_enclosing_tasks: list[int] = []
-_open_passes: list[int] = []
 
-OPTIMIZER_STEP = "optimizer step"
-_MOST_UNREAD = 1 << 14  # more than a step makes, and a bound for a meter that stays active over many
-_MOST_HELD = 1 << 25  # the same for the factors of sampled sums, which may be long
 _ADDRESS = ("path", "role", "parameter", "tag", "codec")
 
 _Address = tuple[str | None, ...]
-
-
-class _Record(NamedTuple):
-    """One quantized tensor, as `record` was told of it."""
-
-    site: Site
-    tag: str
-    codec: str
-    reading: Reading
-    parameter: Tensor | None
-    occasion: object
-    in_totals: bool
-    format: tuple[float, float, bool] | None
-    sampled_sums: SampledSums | None
-
-
-class _Backlog:
-    """What a meter has been told of and has not fetched from the device yet. Any thread may add to it."""
-
-    def __init__(self) -> None:
-        self._records: list[_Record] = []
-        self._updates: list[tuple[Site, Tensor]] = []
-        self._held = 0
-
-    def add(self, record: _Record) -> bool:
-        """Keep a record, and return whether it is time to `fetch`."""
-        with _lock:
-            self._records.append(record)
-            self._held += 0 if record.sampled_sums is None else record.sampled_sums.factors.numel()
-            return len(self._records) >= _MOST_UNREAD or self._held >= _MOST_HELD
-
-    def add_updates(self, site: Site, counts: Tensor) -> None:
-        """Keep how many of a site's values a step has moved, and how many of those rounding has put back."""
-        with _lock:
-            self._updates.append((site, counts))
-
-    def fetch(self) -> tuple[list[tuple[_Record, Tally, np.ndarray, Verdict | None]], list[tuple[Site, int, int]]]:
-        """Hand over the records with their figures, and the updates, by one transfer. The caller holds the lock."""
-        records, updates = self._records, self._updates
-        self._records, self._updates, self._held = [], [], 0
-        samples = [record.reading.sample for record in records]
-        factors = [record.sampled_sums.factors for record in records if record.sampled_sums is not None]
-        numbers = [*(x for record in records for x in record.reading.tensors()), *(x for _, x in updates)]
-        copies = iter(copied_at_once([*(sample.values for sample in samples), *factors, *numbers]))
-        counts = histograms(list(itertools.islice(copies, len(samples))), [sample.stride for sample in samples])
-        copied_factors = iter(list(itertools.islice(copies, len(factors))))
-        fetched, figures = (tensor.flatten().tolist() for tensor in copies), []
-        for record, histogram in zip(records, counts, strict=True):
-            verdict = None if record.sampled_sums is None else record.sampled_sums.judge(next(copied_factors))
-            figures.append((record, record.reading.tally(fetched), histogram, verdict))
-        return figures, [(site, moved, lost) for (site, _), (moved, lost) in zip(updates, fetched, strict=True)]
 
 
 @dataclass
@@ -123,7 +61,7 @@ class Meter:
         self._updates = self._lost_updates = 0
         self._details: dict[_Address, Details] = defaultdict(Details)
         self._agreements: dict[str, Agreement] = {}
-        self._backlog = _Backlog()
+        self._backlog = backlog.Backlog()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Meter()) | state)  # an older release's pickle lacks some attributes
@@ -139,7 +77,7 @@ class Meter:
         self._read()
         self._by_tag, self._uses = self._tag_totals(), {}
         if not active:
-            _open_passes.clear()
+            occasions.forget_forward_passes()
 
     def summary(self) -> dict[str, float]:
         """The `compression/` and `numerics/` figures, overall and by tag. Empty if nothing was quantized.
@@ -264,7 +202,7 @@ class Meter:
 
     def _read(self) -> None:
         """Fetch all that is unread at once, and add it up in the order in which it came."""
-        with _lock:
+        with backlog.lock:
             figures, updates = self._backlog.fetch()
             for record, tally, histogram, verdict in figures:
                 address = _address(record.site, record.tag, record.codec)
@@ -390,7 +328,7 @@ def record_reading(
     parameter = None if parameter is None else as_optimized(parameter)
     limits = codec.facts.value_range
     ends = None if limits is None else (*limits, not codec.facts.has_fixed_range)
-    told = _Record(site, tag, str(codec), reading, parameter, occasion, in_totals, ends, sampled_sums)
+    told = backlog.Record(site, tag, str(codec), reading, parameter, occasion, in_totals, ends, sampled_sums)
     for meter in active:
         if meter._backlog.add(told):
             meter._read()
@@ -419,32 +357,12 @@ def paused() -> Iterator[None]:
 
 
 def begin_pass(*_: object) -> None:
-    """A forward pre-hook for a whole model."""
+    """A forward pre-hook for a whole model. Passes are numbered only while a meter is active."""
     if active:
-        _open_passes.append(next(_pass_numbers))
+        occasions.open_forward_pass()
 
 
 def end_pass(*_: object) -> None:
     """The forward hook that goes with `begin_pass`."""
-    if active and _open_passes:
-        _open_passes.pop()
-
-
-def forward_pass() -> object:
-    """What identifies the forward pass under way, or None outside a call to a whole model."""
-    return ("forward", _open_passes[0]) if _open_passes else None
-
-
-def backward_pass() -> object:
-    """What identifies the backward pass under way, or None outside one."""
-    task = backward_task()
-    return None if task is None else ("backward", _enclosing_tasks[0] if _enclosing_tasks else task)
-
-
-def note_recomputation() -> None:
-    """A site is running forward. Within a backward pass, any that a reentrant checkpoint starts next is part of it."""
-    if (task := backward_task()) is None:
-        _enclosing_tasks.clear()  # an error may have skipped the callback
-    elif not _enclosing_tasks:
-        _enclosing_tasks.append(task)
-        after_backward(_enclosing_tasks.clear)
+    if active:
+        occasions.close_forward_pass()

@@ -12,7 +12,7 @@ from qgrad.codecs.coding import Coding
 from qgrad.codecs.formats.kernel import KernelCodec
 from qgrad.common.torch_private import never_compiled
 from qgrad.kernels.random import draw_key
-from qgrad.metrics import meter
+from qgrad.metrics import meter, occasions
 from qgrad.metrics.details import SUM_TAGS
 from qgrad.metrics.running_sums import SampledSums
 from qgrad.metrics.site import Site
@@ -77,7 +77,7 @@ class EarlyReading(NamedTuple):
 @never_compiled
 def record_later(early: EarlyReading) -> None:
     """Record an `EarlyReading` with the Meter, now that its backward pass has come."""
-    meter.record_reading(*early, meter.backward_pass())
+    meter.record_reading(*early, occasions.backward_pass())
 
 
 def key_to_report(codec: Codec) -> int | None:
@@ -117,10 +117,10 @@ def report(
         flag = (codec.clipped(x, axis) | x.isinf() if codec.facts.has_fixed_range else x.isinf()).any()
         for flags in _overflow_flags:
             flags.append(flag)
-    if not meter.active or (when == "forward" and meter.backward_pass() is not None):  # a checkpoint is recomputing
+    if not meter.active or (when == "forward" and occasions.backward_pass() is not None):  # a checkpoint recomputes
         return
-    occasions = {"step": meter.OPTIMIZER_STEP, "forward": meter.forward_pass(), "backward": meter.backward_pass()}
-    meter.record(site, tag, codec, x, quantized, axis, parameter, occasions.get(when), in_totals)
+    now = {"step": occasions.OPTIMIZER_STEP, "forward": occasions.forward_pass(), "backward": occasions.backward_pass()}
+    meter.record(site, tag, codec, x, quantized, axis, parameter, now.get(when), in_totals)
 
 
 def report_decoding(
@@ -129,8 +129,8 @@ def report_decoding(
     """Report that a packed parameter was decoded. Its `reading` was measured when it was packed."""
     if quantized is not None:
         report_parameter([quantized])
-    if meter.active and meter.backward_pass() is None:
-        meter.record_reading(site, tag, codec, reading, parameter, meter.forward_pass())
+    if meter.active and occasions.backward_pass() is None:
+        meter.record_reading(site, tag, codec, reading, parameter, occasions.forward_pass())
 
 
 @never_compiled
@@ -154,7 +154,7 @@ def report_round_trip(
     if _quantization_logs or (measured := measure_round_trip(coding, x, key, overwrite, before)) is None:
         return False
     reading, updates = measured
-    meter.record_reading(site, site.role, coding.codec, reading, parameter, meter.OPTIMIZER_STEP)
+    meter.record_reading(site, site.role, coding.codec, reading, parameter, occasions.OPTIMIZER_STEP)
     if updates is not None:
         meter.record_counted_updates(site, updates)
     return True
@@ -168,7 +168,7 @@ def report_sums(
 
     They are measured against the float product. No tensor is stored in this format, so no size counts them.
     """
-    if not (meter.active and a.numel() and b.numel()) or (matmul == "output" and meter.backward_pass() is not None):
+    if not (meter.active and a.numel() and b.numel()) or (matmul == "output" and occasions.backward_pass() is not None):
         return
     a, b, device = a.detach().float(), b.detach().float(), a.device.type
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():

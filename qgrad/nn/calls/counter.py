@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from qgrad.metrics import meter
+from qgrad.metrics import occasions
 from qgrad.nn.calls.numbering import CallNumbers, Counts
 
 
 def _is_recomputing() -> bool:
-    return not is_compiling() and meter.backward_pass() is not None
+    return not is_compiling() and occasions.backward_pass() is not None
 
 
 class CallCounter:

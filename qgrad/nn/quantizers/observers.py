@@ -14,7 +14,7 @@ from qgrad.common.torch_private import never_compiled, version_of
 from qgrad.errors import check_number
 from qgrad.kernels import dispatch
 from qgrad.kernels.layout import groups_of
-from qgrad.metrics import meter
+from qgrad.metrics import occasions
 from qgrad.nn.quantizers.histogram import bin_edges, count_bins
 from qgrad.nn.quantizers.past_ranges import PastRanges
 from qgrad.nn.quantizers.ranges import RangeSource
@@ -116,7 +116,7 @@ class Observer(RangeSource):
     def _watch(self, x: Tensor, codec: ElementCodec, axis: int | None, path: str) -> None:
         if capture.is_capturing(x.device):
             capture.refuse(f"The observer of '{path}' keeps its range in a new tensor each time", "Calibrate first")
-        if meter.backward_pass() is not None:
+        if occasions.backward_pass() is not None:
             if self._past is not None:
                 self._past.replay(x, path)
             return

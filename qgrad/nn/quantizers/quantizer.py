@@ -18,7 +18,7 @@ from qgrad.codecs.wrappers.per_token import PerToken, per_token, spans_tokens
 from qgrad.common.torch_private import count_function_modes, is_autocasting, is_jit_tracing, never_compiled
 from qgrad.errors import SettingError, within
 from qgrad.kernels import dispatch
-from qgrad.metrics import meter
+from qgrad.metrics import meter, occasions
 from qgrad.metrics.reporting import When, has_listeners, key_to_report, report
 from qgrad.metrics.site import Address, Site
 from qgrad.migrations import pickles
@@ -285,7 +285,7 @@ class Quantizer(nn.Module):
     def note_call(self, dtype: torch.dtype) -> None:
         """Count this site as fired, and warn once of a `dtype` that is too narrow for its codecs."""
         if meter.active:
-            meter.note_recomputation()
+            occasions.note_recomputation()
         if dtype is not self._checked_dtype or not self.fired:
             if not self.counts_in_sums:
                 what = "the parameters" if self.is_parameter else "the activations"
