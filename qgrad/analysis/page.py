@@ -79,12 +79,12 @@ def report(
         overview = _overview(configs, keys)
         counts = ", ".join(f"{count} {status}" for status, count in runs["status"].value_counts().items())
         counts += f". {_LEGEND} {score}."
-        print(f"{format_table(*overview)}\n\n{counts}")
+        printed = [format_table(*overview), counts]
         by_location = {record.location: record for record in records}
         records_of = {config: [by_location[at] for at in config.column("location")] for config in configs}
         explained = {config: _explanations(records_of[config]) for config in configs[-_MOST_EXPLAINED:]}
         if firsts := [(config.label, own[0].findings[0].finding) for config, own in explained.items() if own]:
-            print(f"\n{format_table(('config', 'first finding'), firsts)}")
+            printed.append(format_table(("config", "first finding"), firsts))
         with plt.ioff():
             plots = _fronts(runs, configs) | _curves(records_of, reference) | _maps(records_of)
             plots["histograms"] = list(itertools.islice(_histograms(records_of, explained), _MOST_HISTOGRAMS))
@@ -102,7 +102,10 @@ def report(
         **plots,
         **_details(runs, configs),
     )
-    return _write(page, source, output)
+    try:
+        return _write(page, source, output)
+    finally:  # last, since a pipe into `head` may have closed
+        print("\n\n".join(printed))
 
 
 def _write(page: str, source: Source, output: Place | None) -> Path:

@@ -1,4 +1,7 @@
 import base64
+import contextlib
+import io
+import os
 from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
@@ -57,6 +60,16 @@ def test_the_table_is_ranked_by_validation_with_fragile_configs_last(add_run, tm
     assert [row.split()[0] for row in rows] == ["vars.case=best", "vars.case=lucky", "vars.case=fragile"]
     assert "80.00% ± 14.14%" in rows[0]
     assert "1 finished, 1 diverged" in rows[2]
+
+
+def test_the_page_is_written_although_nobody_reads_the_table(add_run, tmp_path):
+    add_run({"val/loss": 1.25})
+    reading, writing = os.pipe()
+    os.close(reading)
+    pipe = io.TextIOWrapper(io.FileIO(writing, "w"), write_through=True)
+    with pipe, contextlib.redirect_stdout(pipe), pytest.raises(BrokenPipeError):
+        report(tmp_path)
+    assert any("1.25" in text for text in Page(tmp_path / "report.html").texts)
 
 
 def test_users_text_stays_text(add_run, tmp_path):
