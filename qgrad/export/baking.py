@@ -22,8 +22,9 @@ from qgrad.export.forward_pass import (
 from qgrad.export.merged_adapters import adapters_in, merged
 from qgrad.export.self_check import check_agrees, sample_outputs
 from qgrad.export.working_copy import Model, exporting, folded_copy
-from qgrad.nn.conversion.convert import finish_folding, read_in_float, strip
+from qgrad.nn.conversion.convert import finish_folding, strip
 from qgrad.nn.conversion.packed_sites import Reader, readers_in, unpack
+from qgrad.nn.conversion.record import read_in_float
 from qgrad.nn.layers.adapters import keep_merged
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.folded import FoldedIntoLinear, FoldedUntrained, Gain

@@ -33,8 +33,9 @@ from qgrad.export.stored_weights import (
     unique_tensors,
     warn_of_computed_weights,
 )
-from qgrad.nn.conversion.convert import as_stored, catch_up
 from qgrad.nn.conversion.packed_sites import readers_in
+from qgrad.nn.conversion.record import catch_up
+from qgrad.nn.conversion.stored_folds import as_stored
 from qgrad.nn.layers.base import quantized_layers
 from qgrad.nn.layers.state import CALL_NUMBERS
 from qgrad.nn.packing.exact_values import with_remainder

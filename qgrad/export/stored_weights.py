@@ -14,8 +14,8 @@ from qgrad.codecs.coding import Coding
 from qgrad.codecs.stored import StoredWeight
 from qgrad.errors import SettingError, within
 from qgrad.export.forward_pass import parameter_sites
-from qgrad.nn.conversion.convert import read_in_float
 from qgrad.nn.conversion.packed_sites import Reader, readers_in
+from qgrad.nn.conversion.record import read_in_float
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.lending import operand_storage
 from qgrad.nn.layers.walking import layers_of

@@ -22,7 +22,7 @@ from qgrad.errors import SettingError
 from qgrad.export.adapter_files import state_for_adapter_file
 from qgrad.export.baking import bake_silently, described
 from qgrad.export.working_copy import copy_on_cpu, exporting
-from qgrad.nn.conversion.convert import conversions_in
+from qgrad.nn.conversion.record import conversions_in
 from qgrad.nn.layers import registrations
 from qgrad.nn.layers.base import quantized_layers
 from qgrad.nn.layers.state import metadata_as_tensors

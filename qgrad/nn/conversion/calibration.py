@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from qgrad.codecs.formats.element import ElementCodec
 from qgrad.errors import SettingError
-from qgrad.nn.conversion.convert import catch_up
 from qgrad.nn.conversion.empty_ranges import fill_empty_ranges, refusing_zeros
 from qgrad.nn.conversion.padded_passes import padding_of
+from qgrad.nn.conversion.record import catch_up
 from qgrad.nn.layers.cached_weights import cached_weights
 from qgrad.nn.modes import device_of, in_eval_mode, without_side_effects
 from qgrad.nn.products.matmuls import LayerMatmuls

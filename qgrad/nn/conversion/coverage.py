@@ -8,9 +8,9 @@ from torch.nn.utils.parametrize import is_parametrized
 from qgrad.common.tables import format_folded
 from qgrad.errors import listed
 from qgrad.metrics.site import Site
-from qgrad.nn.conversion.convert import catch_up, conversions_in
 from qgrad.nn.conversion.first_pass import FloatOperation
 from qgrad.nn.conversion.products import Product, products_of
+from qgrad.nn.conversion.record import catch_up, conversions_in
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.walking import layers_of
 from qgrad.nn.products.stacks import EXPERTS, ExpertSites
