@@ -51,6 +51,12 @@ def in_fixed_point(make: Callable[[], nn.Module], shape: Sequence[int], formats:
     return training_step(model, optimizer, shape)
 
 
+def _under_scales(make: Callable[[], nn.Module], shape: Sequence[int]) -> Step:
+    """A step with the sites of `quantizer=int8`, and torch's own optimizer."""
+    model = qgrad.quantize_model(make(), Rule(weight="int8", bias="int8", output=Quantizer("int8", "int8:sr")))
+    return training_step(model, sgd(model), shape)
+
+
 def _in_float(make: Callable[[], nn.Module], shape: Sequence[int]) -> Step:
     return training_step(model := make(), sgd(model), shape)
 
@@ -82,7 +88,8 @@ def _floats(build: Callable[[], Step]) -> dict[str, Callable[[], Step]]:
 def _rows(make: Callable[[], nn.Module], shape: Sequence[int]) -> dict[str, Callable[[], Step]]:
     rows = _floats(partial(_in_float, make, shape))
     rows |= {name: partial(in_fixed_point, make, shape, formats, "auto") for name, formats in FORMATS.items()}
-    return rows | {'8 bits, `carrier="float32"`': partial(in_fixed_point, make, shape, FORMATS["8 bits"], "float32")}
+    rows['8 bits, `carrier="float32"`'] = partial(in_fixed_point, make, shape, FORMATS["8 bits"], "float32")
+    return rows | {"`quantizer=int8`, torch's SGD": partial(_under_scales, make, shape)}
 
 
 def _gpt(recipe: str | None) -> Step:

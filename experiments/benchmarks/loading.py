@@ -37,10 +37,12 @@ def run(threads: Sequence[int]) -> None:
 
 
 def _multiply(original: Path, sweep: Path, codecs: int) -> None:
+    from qgrad.runs.folder import RunFolder  # here, so that `seconds` finds nothing imported
+
     config = yaml.safe_load((original / "config.yaml").read_bytes())
     identity = json.loads((original / "run.json").read_bytes())
     for number in range(RUNS):
-        folder = shutil.copytree(original, sweep / str(number), ignore=shutil.ignore_patterns("*.pt"))
+        folder = shutil.copytree(original, sweep / str(number))
         bits, rate = number * codecs // RUNS, (1 + number // SEEDS % 20) / 100
         config["seed"], config["optimizer"]["lr"] = number % SEEDS, rate
         for fields in (config["quantizer"]["forward"], config["codecs"]["quantizer"]["forward"]["fields"]):
@@ -48,6 +50,7 @@ def _multiply(original: Path, sweep: Path, codecs: int) -> None:
         name = f"quantizer.forward.frac_bits={bits},optimizer.lr={rate},seed={number % SEEDS}"
         (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         (folder / "run.json").write_text(json.dumps(identity | {"id": f"{number:012x}", "name": name}))
+        RunFolder(folder).seal()
 
 
 def seconds(sweep: str) -> dict[str, float]:
