@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import functools
 import gc
 import json
@@ -121,6 +122,10 @@ def triton(monkeypatch):
         monkeypatch.setattr(kernels, "supports", lambda operation, device, in_float64: not in_float64)
         for operation in (*OPERATIONS, "tensor_core_matmul"):
             monkeypatch.setattr(kernels, operation, by_way_of_the_gpu(getattr(kernels, operation)))
+    else:  # the interpreter spends a quarter of its time on overflow checks, whose verdict it reads only when debugging
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     with using("triton", probe=False):
         yield kernels
 
