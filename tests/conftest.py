@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import functools
 import gc
 import json
@@ -9,6 +8,7 @@ import pytest
 import torch
 from card import pretend_card
 from hypothesis import HealthCheck, settings
+from interpreter import speed_up_the_interpreter
 from support import on_a_large_stack
 
 from qgrad.kernels import backends, cards
@@ -122,10 +122,8 @@ def triton(monkeypatch):
         monkeypatch.setattr(kernels, "supports", lambda operation, device, in_float64: not in_float64)
         for operation in (*OPERATIONS, "tensor_core_matmul"):
             monkeypatch.setattr(kernels, operation, by_way_of_the_gpu(getattr(kernels, operation)))
-    else:  # the interpreter spends a quarter of its time on overflow checks, whose verdict it reads only when debugging
-        from triton.runtime.interpreter import interpreter_builder as builder
-
-        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    else:
+        speed_up_the_interpreter(monkeypatch)
     with using("triton", probe=False):
         yield kernels
 
