@@ -10,7 +10,7 @@ from torch import nn
 from qgrad.nn.conversion.foldable import NormFacts, facts_if_foldable, holds_statistics, is_observed, is_stock
 from qgrad.nn.conversion.replace import Changes
 from qgrad.nn.graph.nodes import CONSTANT, Graph, Node
-from qgrad.nn.graph.recording import Untraceable, traces
+from qgrad.nn.graph.tracing import Untraceable, traces
 from qgrad.nn.layers.folded import LiveFold
 from qgrad.nn.layers.walking import layers_of
 from qgrad.nn.operations import Kind, operation_of_layer

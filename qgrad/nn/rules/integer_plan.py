@@ -13,7 +13,7 @@ from qgrad.metrics.site import Address
 from qgrad.nn.calls.layer_calls import CALLS, LayerCalls
 from qgrad.nn.calls.numbering import CallNumbers
 from qgrad.nn.graph.nodes import INPUT, Graph, Node
-from qgrad.nn.graph.recording import Untraceable, traces
+from qgrad.nn.graph.tracing import Untraceable, traces
 from qgrad.nn.layers.stock import quantized_class
 from qgrad.nn.layers.walking import Layer
 from qgrad.nn.operations import Kind

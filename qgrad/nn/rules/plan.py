@@ -11,7 +11,7 @@ from qgrad.common.torch_private import AnyTransposedConvolution
 from qgrad.errors import SettingError, choices, within
 from qgrad.metrics.site import Address
 from qgrad.nn.calls.layer_calls import CALLS
-from qgrad.nn.graph.recording import Untraceable, traces
+from qgrad.nn.graph.tracing import Untraceable, traces
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.experts import expert_roles, known_layout
 from qgrad.nn.layers.state import CALL_NUMBERS

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 import qgrad
 from qgrad import Rule
-from qgrad.nn.graph.recording import Untraceable, record, traces
+from qgrad.nn.graph.recording import record
+from qgrad.nn.graph.tracing import Untraceable, traces
 from qgrad.nn.operations import BY_FUNCTION, OPERATIONS, Kind
 
 X = torch.linspace(-2, 2, 32).view(2, 4, 2, 2)
