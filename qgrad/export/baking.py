@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from qgrad.codecs import Codec
+from qgrad.common.copies import Model
 from qgrad.errors import SettingError, check_flag, listed
 from qgrad.export.forward_pass import (
     QuantizedParameter,
@@ -21,7 +22,7 @@ from qgrad.export.forward_pass import (
 )
 from qgrad.export.merged_adapters import adapters_in, merged
 from qgrad.export.self_check import check_agrees, sample_outputs
-from qgrad.export.working_copy import Model, exporting, folded_copy
+from qgrad.export.working_copy import exporting, folded_copy
 from qgrad.nn.conversion.convert import finish_folding, strip
 from qgrad.nn.conversion.packed_sites import Reader, readers_in, unpack
 from qgrad.nn.conversion.record import read_in_float

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qgrad.common.copies import deep_copy
+from qgrad.common.copies import Model, deep_copy
 from qgrad.common.sharding import is_sharded
 from qgrad.errors import SettingError
 from qgrad.nn.conversion.convert import finish_folding
 from qgrad.nn.conversion.record import catch_up
 from qgrad.nn.modes import without_side_effects
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @contextmanager

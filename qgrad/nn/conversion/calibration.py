@@ -4,12 +4,13 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from qgrad.codecs.formats.element import ElementCodec
+from qgrad.common.copies import Model
 from qgrad.errors import SettingError
 from qgrad.nn.conversion.empty_ranges import fill_empty_ranges, refusing_zeros
 from qgrad.nn.conversion.padded_passes import padding_of
@@ -21,8 +22,6 @@ from qgrad.nn.quantizers.families import families_of
 from qgrad.nn.quantizers.observers import Observer
 from qgrad.nn.quantizers.quantizer import Quantizer, quantizers_of
 from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @torch.inference_mode(False)  # or no learned scale could be trained afterwards

@@ -5,12 +5,13 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from qgrad.common.copies import Model
 from qgrad.common.torch_private import finish_lazy, remove_hooks
 from qgrad.errors import SettingError, check_flag, listed
 from qgrad.nn.conversion.folding import fold_batch_norms, fold_for_good, live_layers, unfold
 from qgrad.nn.conversion.install import detach
 from qgrad.nn.conversion.packed_sites import unpack
-from qgrad.nn.conversion.record import Conversion, Model, conversions_in, install, replan, take_quantizers_off
+from qgrad.nn.conversion.record import Conversion, conversions_in, install, replan, take_quantizers_off
 from qgrad.nn.conversion.replace import Changes, replace_modules
 from qgrad.nn.conversion.stored_folds import before_loading
 from qgrad.nn.layers.base import quantized_layers

@@ -8,12 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from qgrad.common.copies import Model
 from qgrad.common.heap import release_free_memory
 from qgrad.common.mapped_files import leave_file
 from qgrad.common.sharding import is_sharded
 from qgrad.errors import SettingError, check_flag, listed
 from qgrad.nn.conversion.packed_sites import Reader, readers_in
-from qgrad.nn.conversion.record import Model, catch_up, read_in_float
+from qgrad.nn.conversion.record import catch_up, read_in_float
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.walking import layers_of
 from qgrad.nn.packing.packed_weight import PackedParameter, PackedWeight, is_packed

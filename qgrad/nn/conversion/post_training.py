@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from qgrad.common.copies import Model
 from qgrad.errors import check_whole
 from qgrad.nn.conversion.calibration import calibrate
 from qgrad.nn.conversion.convert import quantize_model, recover
-from qgrad.nn.conversion.record import Model
 from qgrad.nn.quantizers.quantizer import Quantizer
 from qgrad.nn.quantizers.ranges import ObserverLike, as_range_source
 from qgrad.nn.rules.policy import Policy, Rule

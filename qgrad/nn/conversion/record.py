@@ -3,12 +3,13 @@
 import functools
 from dataclasses import dataclass, field
 from inspect import ismethod
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from qgrad.common.copies import Model
 from qgrad.common.torch_private import forward_hooks, remove_hooks, tree_leaves
 from qgrad.metrics import meter
 from qgrad.migrations import pickles
@@ -28,8 +29,6 @@ from qgrad.nn.rules.call_plan import expected_calls
 from qgrad.nn.rules.plan import make_plan
 from qgrad.nn.rules.plan_record import Plan
 from qgrad.nn.rules.policy import Policy
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(eq=False)

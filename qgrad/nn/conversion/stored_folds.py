@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qgrad.common.copies import deep_copy
+from qgrad.common.copies import Model, deep_copy
 from qgrad.errors import SettingError, listed
 from qgrad.migrations import folds
-from qgrad.nn.conversion.record import Conversion, Model, conversions_in, replan, take_quantizers_off
+from qgrad.nn.conversion.record import Conversion, conversions_in, replan, take_quantizers_off
 from qgrad.nn.layers.base import QuantizedLayer
 from qgrad.nn.layers.walking import layers_of
 from qgrad.nn.quantizers.quantizer import quantizers_of

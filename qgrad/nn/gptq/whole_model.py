@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from qgrad.codecs.building import CodecLike
+from qgrad.common.copies import Model
 from qgrad.errors import SettingError, check_number, listed
 from qgrad.metrics import meter
 from qgrad.nn.conversion.calibration import check_batches, runner_of
 from qgrad.nn.conversion.convert import quantize_model, recover
-from qgrad.nn.conversion.record import Model, catch_up
+from qgrad.nn.conversion.record import catch_up
 from qgrad.nn.gptq.passes import Call, Passes, StopPass, before_each
 from qgrad.nn.gptq.solver import USUAL_DAMPING
 from qgrad.nn.gptq.targets import Target, checked_targets
